@@ -1,0 +1,44 @@
+"""Give an ONNX model fresh weights, and prove that it still runs.
+
+Names are imported when first used, so that the command line's help needs neither onnx nor NumPy.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from onnxinit.draw.rules import Rule as Rule
+    from onnxinit.errors import CannotRunError as CannotRunError
+    from onnxinit.errors import OnnxInitError as OnnxInitError
+    from onnxinit.pipeline.inspect import inspect as inspect
+    from onnxinit.pipeline.prelu import relu_to_prelu as relu_to_prelu
+    from onnxinit.pipeline.reinit import reinit as reinit
+    from onnxinit.pipeline.signal import signal as signal
+    from onnxinit.pipeline.strip import strip as strip
+    from onnxinit.pipeline.verify import verify as verify
+    from onnxinit.records import *  # noqa: F403
+else:
+    _NAMES = {
+        "draw.rules": "Rule",
+        "errors": "CannotRunError OnnxInitError",
+        "pipeline.inspect": "inspect",
+        "pipeline.prelu": "relu_to_prelu",
+        "pipeline.reinit": "reinit",
+        "pipeline.signal": "signal",
+        "pipeline.strip": "strip",
+        "pipeline.verify": "verify",
+        "records": "Audit Inspection LayerGain LayerSignal OutputReport PreluResult ReinitResult ReluReport Scrubbed "
+        "Signal StripResult Survivor TensorReport Verification VerifyResult",
+    }
+    _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'onnxinit' has no attribute {name!r}")
+        return getattr(import_module(f"onnxinit.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,5 @@
+"""`python -m onnxinit`."""
+
+from onnxinit.cli.main import run
+
+run()

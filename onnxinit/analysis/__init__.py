@@ -1,0 +1,1 @@
+"""What a graph does with each stored value."""

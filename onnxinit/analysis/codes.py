@@ -1,0 +1,200 @@
+"""Find each quantized tensor, stored or computed, with the scales and zero points that give it its meaning."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto
+
+from onnxinit.analysis import places
+from onnxinit.analysis.graph import Graph, Node, Value, moved_from, origin, readers
+from onnxinit.analysis.layouts import codes_per_value
+from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.stored import Stored
+from onnxinit.storage.tensors import dtype_of
+
+Edge = tuple[Node, int]
+_KEEPS_CODES = {"MaxPool", "GlobalMaxPool", "Relu", "Clip", "Gather", "ReduceMax", "ReduceMin"}
+_SIGNED = {"Mul", "QLinearMul", "Gelu", "FastGelu", "BiasGelu", "QuickGelu", "HardSwish", "Swish", "Mish"}
+_MAX_STEPS = 6  # from an integer product to the Mul that scales it
+
+
+@dataclass(eq=False)
+class Codes:
+    value: Value  # where the codes come into being
+    quantizer: Node | None  # the node that makes them, unless they are stored or fed
+    tensor: Stored | None  # the stored codes, or the stored floats that the quantizer reads
+    scales: list[Stored] = field(default_factory=list)
+    zero_points: list[Stored] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)  # where those are read
+    decoders: list[Edge] = field(default_factory=list)
+    per_value: int = 1  # codes packed into each stored element
+    centred: bool = False  # a missing zero point means the middle code, not 0
+    computed_scale: bool = False
+    factors: list["Codes"] = field(default_factory=list)  # those whose scales are folded into this one's
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.value.stored:
+            return self.value.stored.dtype
+        declared = self.value.declared.tensor_type.elem_type if self.value.declared else 0
+        stated = self.quantizer.attribute("output_dtype") if self.quantizer else declared
+        return self.zero_points[0].dtype if self.zero_points else dtype_of(stated or TensorProto.UINT8)
+
+
+class Quantization:
+    def __init__(self, graph: Graph) -> None:
+        self.codes: dict[Value, Codes] = {}
+        self.real_output: dict[Node, Value] = {}  # of an integer product, after its scale
+        self._made_at: dict[Value, list[Value]] = {}
+        for node in graph.nodes:
+            if node.facts.coded or node.facts.codes_output:
+                self._read(node)
+            elif node.op == "Cast" and (value := node.input(0)) and value.stored and _is_narrow(value.stored):
+                self._follow(node, self._at(value), None)
+        self.of_tensor = {codes.tensor: codes for codes in self.codes.values() if codes.tensor and codes.decoders}
+        self.of_edge: dict[Edge, list[Codes]] = {}
+        for codes in self.codes.values():
+            for edge in codes.edges:
+                self.of_edge.setdefault(edge, []).append(codes)
+        for node in graph.nodes if self.codes else ():
+            self._tie_bias(node)
+
+    def behind(self, value: Value | None) -> list[Codes]:
+        """Return the codes that a value is, or was dequantized from."""
+        for earlier in moved_from(value) if value else ():
+            if earlier.producer and earlier.producer.op == "DequantizeLinear":
+                value = earlier.producer.input(0)
+                break
+        return self.made_of(value) if value else []
+
+    def made_of(self, value: Value) -> list[Codes]:
+        return [self.codes[made] for made in self._origins(value) if made in self.codes] if self.codes else []
+
+    def layer_output(self, node: Node) -> Value | None:
+        """Return what a layer with a stored weight writes, in real values."""
+        return self.real_output.get(node, node.output) if places.has_weight(node) else None
+
+    def _origins(self, value: Value) -> list[Value]:
+        if value not in self._made_at:
+            found, pending, seen = [], [value], {value}
+            for top in pending:
+                node = top.producer
+                if node and not top.stored and not node.facts.as_float and _keeps_codes(node):
+                    fresh = [given for given in node.operands() or node.inputs[:1] if given and given not in seen]
+                    seen.update(fresh)
+                    pending += fresh
+                else:
+                    found.append(top)
+            self._made_at[value] = found
+        return self._made_at[value]
+
+    def _at(self, value: Value) -> Codes:
+        if value not in self.codes:
+            node = value.producer if value.producer and value.producer.facts.codes_output else None
+            floats = origin(node.input(0)) if node and node.op == "QuantizeLinear" else None
+            self.codes[value] = Codes(value, node, value.stored or (floats if floats and floats.is_float else None))
+        return self.codes[value]
+
+    def _read(self, node: Node) -> None:
+        if node.facts.codes_output and node.output:
+            _attach(self._at(node.output), node, *node.facts.codes_output)
+        for index, (scale, zero_point) in node.facts.coded.items():
+            value = node.input(index)
+            for made in self._origins(value) if value else ():
+                if made.producer in self.real_output or (scale is None and not made.static and made not in self.codes):
+                    continue
+                codes = self._at(made)
+                codes.per_value = codes_per_value(node, index)
+                codes.centred = node.op in ("MatMulNBits", "GatherBlockQuantized") and made.stored is not None
+                codes.centred &= codes.per_value > 1 or node.attribute("bits") == 8
+                _attach(codes, node, scale, zero_point)
+                codes.decoders.append((node, index))
+                if scale is None and made.static:
+                    fed = self.behind(node.input(1 - index))
+                    self._follow(node, codes, fed[0] if fed and fed[0].quantizer else None)
+
+    def _follow(self, start: Node, codes: Codes, activation: Codes | None) -> None:
+        """Find the scale that a later Mul applies to cast codes or to an integer product, and any Sub before it."""
+        value, applied, shifts = start.output, list[Edge](), list[Edge]()
+        for _ in range(_MAX_STEPS):
+            following = readers(value)
+            if len(following) != 1 or not value:
+                break
+            node, index = following[0]
+            if node.op in ("Mul", "DequantizeLinear") and len(node.inputs) > 1:
+                applied += _stored_factors(node, 1 - min(index, 1))
+                self.real_output[start] = node.output or value
+            elif node.op == "Sub" and start.op == "Cast" and index == 0 and not applied:
+                shifts += _stored_factors(node, 1)
+            elif start in self.real_output or not (node.facts.kind is Kind.MOVE or node.op == "Add"):
+                break
+            value = node.output
+        known = activation.scales if activation else []
+        own = [edge for edge in applied if origin(edge[0].inputs[edge[1]]) not in known]
+        if not own:
+            return
+        _attach(codes, own[0][0], own[0][1], None)
+        for node, index in shifts[:1]:
+            _attach(codes, node, None, index)
+        if start.op == "Cast":
+            codes.decoders.append((start, 0))
+        if activation:
+            activation.edges += [edge for edge in applied if edge not in own]
+            if len(own) == len(applied):
+                codes.factors = [activation]
+
+    def _tie_bias(self, node: Node) -> None:
+        """An int32 bias is in units of the input's scale times the weight's."""
+        roles = [node.facts.role(index) for index in range(len(node.inputs))]
+        if node.facts.kind is not Kind.LAYER or Role.BIAS not in roles:
+            return
+        value = node.inputs[roles.index(Role.BIAS)]
+        factors = [codes for operand in node.operands()[:2] for codes in self.behind(operand)[:1]]
+        if value and value.stored and value.stored.dtype.name == "int32" and node.facts.as_float:
+            self.of_tensor[value.stored] = self._at(value)
+        for bias in self.behind(value):
+            if len(factors) == 2 and bias.tensor and bias.tensor.bits == 32:
+                bias.factors = factors
+
+
+def is_one_sided(codes: Codes) -> bool:
+    """Whether an activation's zero point is its lowest code, so that quantizing it also rectifies it."""
+    maker = places.maker(codes.value)
+    # A product such as GELU's has a small negative side, which training may or may not round away.
+    if codes.tensor or not codes.quantizer or not codes.scales or (maker and maker.op in _SIGNED):
+        return False
+    if not codes.zero_points:
+        return codes.dtype.name.startswith("u")
+    point = codes.zero_points[0]
+    return not point.is_float and point.constant() == ml_dtypes.iinfo(point.dtype).min
+
+
+def _attach(codes: Codes, node: Node, scale: int | None, zero_point: int | None) -> None:
+    for index, found in ((scale, codes.scales), (zero_point, codes.zero_points)):
+        if index is not None and (value := node.input(index)):
+            if stored := origin(value):
+                codes.edges.append((node, index))
+                found += [stored] * (stored not in found)
+            else:
+                codes.edges += _stored_factors(node, index)
+                codes.computed_scale |= found is codes.scales
+
+
+def _stored_factors(node: Node, index: int) -> Iterator[Edge]:
+    """Yield where stored tensors enter this input, directly or as the factors of one product."""
+    value = node.inputs[index]
+    if origin(value):
+        yield node, index
+    elif value and (product := [*moved_from(value)][-1].producer) and product.op == "Mul":
+        yield from ((product, at) for at, factor in enumerate(product.inputs) if origin(factor))
+
+
+def _keeps_codes(node: Node) -> bool:
+    return node.op in _KEEPS_CODES or node.facts.kind is Kind.MOVE
+
+
+def _is_narrow(stored: Stored) -> bool:
+    return stored.bits <= 8 and stored.size > 1 and stored.dtype.kind != "b"

@@ -1,0 +1,230 @@
+"""The verdict on one use of one stored value. Keeping needs a reason; what has none is learned."""
+
+from collections import Counter
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxinit.analysis import places
+from onnxinit.analysis.codes import Codes, Quantization
+from onnxinit.analysis.graph import Graph
+from onnxinit.analysis.layouts import Layout, layout
+from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.scalars import FLOAT32_EPS, evident
+from onnxinit.analysis.shapes import Shapes
+from onnxinit.analysis.stored import Stored
+from onnxinit.analysis.tables import FEW_VALUES, Decode, fixed_table, fixed_weight
+from onnxinit.analysis.uses import DRAWN, Use
+
+IMAGE_CHANNELS = 3
+FEW_AFTER_LAYER = 4  # box deviations and image statistics; any more short numbers there are a rounded parameter
+_PARAMETER_SLOTS = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.SLOPE}
+_BOUNDS = {"Max", "Min", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Mod"}
+_MAX_UNREAD_INTEGER = 64  # a larger lone one may count training steps
+
+
+class Verdict(NamedTuple):
+    role: Role
+    learned: bool
+    reason: str
+    layout: Layout | None = None
+    refusal: str | None = None  # why it cannot be given fresh values
+
+
+def where(use: Use) -> str:
+    node = use.end.node
+    if node is None:
+        return "nothing reads it" if use.role is Role.UNREAD else "a graph output"
+    return f"input {use.end.slot} of {node.op}" if use.end.slot >= 0 else f"an attribute of {node.op}"
+
+
+def adjoins_layer(use: Use, shape: tuple[int, ...]) -> bool:
+    """Whether it is a per-channel scale or shift, written as arithmetic, right after a layer or a norm."""
+    node, sizes = use.end.node, [size for size in shape if size > 1]
+    if not node or use.role not in (Role.ADDEND, Role.FACTOR) or not places.is_affine(node) or not sizes:
+        return False
+    return places.follows_norm(node) or (len(sizes) == 1 and places.layer_before(node) is not None)
+
+
+def in_parameter_slot(use: Use) -> bool:
+    return use.role in DRAWN or use.role in _PARAMETER_SLOTS
+
+
+class Judge:
+    def __init__(self, graph: Graph, shapes: Shapes, quantization: Quantization) -> None:
+        self.graph, self.shapes, self.quantization = graph, shapes, quantization
+        self._table, self._weight = cache(self._fixed_table), cache(self._fixed_weight)
+        self._number = cache(self._evident_number)
+
+    def verdict(self, stored: Stored, use: Use, forced: bool) -> Verdict:
+        """With `forced`, the user or a stripped file says that it is learned."""
+        role, found = self._role(stored, use)
+        if not stored.size or (stored.dtype.kind == "O" and role is not Role.OPAQUE):
+            return Verdict(Role.SETTING, False, "text" if stored.size else "empty")
+        if role is Role.OPAQUE:
+            what = f"{where(use)} holds learned values in a form that has no fresh equivalent"
+            return Verdict(role, True, where(use), refusal=what)
+        if stored.absent and not forced:
+            if self._may_be_fixed(stored, use, role):
+                return Verdict(role, False, "may be a constant", refusal="it has no values, and may be a constant")
+        elif not forced and (reason := self._reason_to_keep(stored, use, role)):
+            return Verdict(role, False, reason)
+        role = Role.DATA if role is Role.SETTING else role
+        return Verdict(role, True, where(use), found, self._refusal(stored, use, role))
+
+    def _role(self, stored: Stored, use: Use) -> tuple[Role, Layout | None]:
+        end, role = use.end, use.role
+        if role in DRAWN and end.node:
+            value = end.node.input(end.slot) if end.slot >= 0 else None
+            found = layout(end.node, end.slot, self.shapes.nominal(value) if value else stored.shape)
+            if found:
+                return role, found
+            role = Role.FACTOR
+        if role is Role.ADDEND:
+            is_shift = stored.is_vector or (end.node and places.follows_factor(end.node, stored.shape))
+            return (Role.BIAS if is_shift else Role.DATA), None
+        return (Role.SCALE if role is Role.FACTOR and end.node and self._scales_norm(stored, use) else role), None
+
+    def _scales_norm(self, stored: Stored, use: Use) -> bool:
+        return stored.size > 1 and use.end.node is not None and places.follows_norm(use.end.node)
+
+    def _reason_to_keep(self, stored: Stored, use: Use, role: Role) -> str | None:
+        node = use.end.node
+        if role in (Role.SETTING, Role.SHAPE, Role.CODING) or (stored.size == 1 and node and node.op in _BOUNDS):
+            return f"a setting: {where(use)}"
+        if not stored.is_float and stored not in self.quantization.of_tensor:
+            return self._reason_to_keep_integers(stored, use)
+        if in_parameter_slot(use) and role is not Role.FACTOR:
+            if stored.size > 1 or all(hop.onward is None or _moves(hop) for hop in use.hops()):
+                return self._weight(stored) if role in DRAWN else None
+        if stored.size == 1:
+            return "a short number or a closed form" if self._is_evident(stored, use) else None
+        if adjoins_layer(use, stored.shape) and stored.is_vector:
+            return None if stored.constant() is not None else self._table(stored, FEW_AFTER_LAYER)
+        if node and self._is_image_statistic(stored, use):
+            return "statistics of the input image"
+        if role is Role.DATA and stored.constant() == 0 and self._is_untrained_token(stored, use):
+            return None
+        return self._table(stored, FEW_VALUES)
+
+    def _reason_to_keep_integers(self, stored: Stored, use: Use) -> str | None:
+        node, narrow = use.end.node, stored.bits <= 8 and stored.dtype.kind != "b"
+        computed = any(hop.node and hop.node.op in ("Cast", "CastLike") for hop in use.hops()) and use.role in DRAWN
+        masks_weight = any(
+            hop.onward and hop.onward.role is Role.WEIGHT and hop.role is Role.FACTOR for hop in use.hops()
+        )
+        if use.role is Role.UNREAD and not stored.shape and _MAX_UNREAD_INTEGER < stored.read()[0] < 2**31 - 1:
+            return None
+        if use.role is Role.BIAS or (stored.bits == 32 and node and adjoins_layer(use, stored.shape)):
+            return None
+        suspect = narrow or computed or masks_weight or use.role in (Role.WEIGHT, Role.UNREAD)
+        if suspect or (node and not node.facts.known):
+            if use.role is Role.WEIGHT and (narrow or stored.constant() is not None) and stored.size > FEW_AFTER_LAYER:
+                return None
+            return self._table(stored, FEW_VALUES) if stored.size > 1 else "an integer"
+        return "indices or sizes"
+
+    def _is_evident(self, stored: Stored, use: Use) -> bool:
+        if self._number(stored, False):
+            return True
+        if not self._number(stored, True):
+            return False
+        node = use.end.node
+        if self._scalars[stored.read().tobytes()] > 1 or node is None:
+            return True
+        layer = places.layer_before(node)
+        after_lookup = layer is not None and layer.facts.layout == "table"
+        return node.op == "Pow" or after_lookup or places.feeds_softmax(node) or places.on_input(node)
+
+    def _evident_number(self, stored: Stored, witnessed: bool) -> bool:
+        if stored.dtype.kind == "c":
+            return False
+        if decode := self._decode(stored):
+            return bool(evident(decode(stored.read()).astype(np.float32), slack=4 * FLOAT32_EPS)[0])
+        return _evident_bytes(stored.read().tobytes(), stored.dtype, witnessed)
+
+    @cached_property
+    def _scalars(self) -> Counter[bytes]:
+        """How many readers each half-precision number has."""
+        counts = Counter[bytes]()
+        for stored, values, _ in self.graph.holdings:
+            if stored.size == 1 and stored.is_float and not stored.absent:
+                counts[stored.read().tobytes()] += sum(len(value.readers) for value in values)
+        return counts
+
+    def _is_image_statistic(self, stored: Stored, use: Use) -> bool:
+        node = use.end.node
+        if not node or stored.size != IMAGE_CHANNELS or not stored.is_vector or not places.on_input(node):
+            return False
+        return len(self.shapes.inferred(places.activations(node)[0]) or ()) >= 3
+
+    def _is_untrained_token(self, stored: Stored, use: Use) -> bool:
+        """Zeros that are added to a layer's output as a position table is. A mask of zeros follows no layer."""
+        return use.role is Role.ADDEND and use.end.node is not None and places.layer_before(use.end.node) is not None
+
+    def _may_be_fixed(self, stored: Stored, use: Use, role: Role) -> bool:
+        """Judge a tensor that has no values by its place alone."""
+        node, coded = use.end.node, stored in self.quantization.of_tensor
+        if role is Role.UNREAD or not node:
+            return False
+        if role is Role.SETTING or not (stored.is_float or coded):
+            return True
+        if role is Role.EMBEDDING:  # A rotary table is multiplied in, and an embedding added or projected.
+            after = places.downstream(node.output, lambda reader: reader.facts.kind is Kind.MOVE)
+            return any(len(places.activations(reader)) == 2 and reader.op == "Mul" for reader in after)
+        if role is Role.WEIGHT:  # Rotary frequencies are a vector that multiplies positions.
+            return stored.is_vector and use.end.slot == 0
+        if stored.size > 1 and adjoins_layer(use, stored.shape):
+            return False
+        if in_parameter_slot(use):
+            return False
+        is_table = role is Role.DATA and stored.size > FEW_VALUES and (node.op == "Concat" or use.role is Role.ADDEND)
+        return not is_table or places.feeds_softmax(node)
+
+    def _refusal(self, stored: Stored, use: Use, role: Role) -> str | None:
+        codes, node = self.quantization.of_tensor.get(stored), use.end.node
+        if stored.dtype.kind == "c":
+            return "complex parameters are not supported"
+        if node and node.attribute("weight_prepacked"):
+            return f"{node.op} holds it prepacked for one kernel"
+        if codes and role is not Role.BIAS:
+            return _coding_problem(stored, codes)
+        if not stored.is_float and not codes and role in (Role.WEIGHT, Role.EMBEDDING, Role.DATA, Role.SLOPE):
+            return f"it is {stored.dtype.name} and {where(use)}, in a quantized format that is not known"
+        return None
+
+    def _decode(self, stored: Stored) -> Decode | None:
+        """How to read the codes of a tensor that has one scale for all of them."""
+        codes = self.quantization.of_tensor.get(stored)
+        if not codes or codes.quantizer or not codes.scales or codes.per_value > 1:
+            return None
+        if codes.scales[0].size > 1 or codes.scales[0].absent or any(point.absent for point in codes.zero_points):
+            return None
+        scale, point = codes.scales[0], codes.zero_points[0] if codes.zero_points else None
+        return lambda values: (
+            (values.astype(np.float64) - (float(point.read()[0]) if point else 0)) * float(scale.read()[0])
+        )
+
+    def _fixed_table(self, stored: Stored, few: int) -> str | None:
+        return None if stored.dtype.kind == "c" else fixed_table(stored, self._decode(stored), few)
+
+    def _fixed_weight(self, stored: Stored) -> str | None:
+        return fixed_weight(stored, self._decode(stored))
+
+
+@cache
+def _evident_bytes(data: bytes, dtype: np.dtype[np.generic], witnessed: bool) -> bool:
+    return bool(evident(np.frombuffer(data, dtype), witnessed)[0])
+
+
+def _moves(hop: Use) -> bool:
+    return hop.node is not None and hop.node.facts.kind is Kind.MOVE
+
+
+def _coding_problem(stored: Stored, codes: Codes) -> str | None:
+    if codes.computed_scale or not codes.scales:
+        return "it is quantized, and its scale is not stored in the model"
+    if stored.dtype.name.startswith("u") and not codes.zero_points and not codes.centred:
+        return "it is quantized to unsigned codes with no zero point, which cannot hold negative values"
+    return None

@@ -1,0 +1,102 @@
+"""What surrounds a use: the layer before it, the softmax after it, the rectifier that a layer feeds."""
+
+from collections.abc import Callable, Iterator
+
+from onnxinit.analysis.graph import Node, Value, moved_from, origin, readers
+from onnxinit.analysis.operators import Kind, Role
+
+MAX_STEPS = 8  # how far a neighbour can be
+MAX_NEIGHBOURS = 32  # keeps a search short where one value has thousands of readers
+_ROOTS = {"Sqrt", "Reciprocal", "Pow"}
+
+
+def has_weight(node: Node) -> bool:
+    """Whether it is a layer with a stored weight, which a product of two activations is not."""
+    if node.facts.kind is not Kind.LAYER or (node.output and node.output.static):
+        return False
+    roles = (Role.WEIGHT, Role.EMBEDDING)
+    return any(value and value.bulk and node.facts.role(slot) in roles for slot, value in enumerate(node.inputs))
+
+
+def activations(node: Node) -> list[Value]:
+    return [value for value in node.operands() if not value.static]
+
+
+def maker(value: Value) -> Node | None:
+    """Return the node that computed these values, before any rearranging."""
+    *_, first = moved_from(value)
+    return first.producer
+
+
+def upstream(node: Node) -> Iterator[Node]:
+    """Yield the nodes before this one, for as long as each only scales or shifts one activation."""
+    for _ in range(MAX_STEPS):
+        given = activations(node)
+        if len(given) == 2 and node.op == "Mul":  # An integer product's scale is computed from its input.
+            given = [value for value in given if (made := maker(value)) and made.facts.coded and has_weight(made)]
+        if len(given) != 1 or not (before := maker(given[0])):
+            return
+        yield (node := before)
+        if not is_affine(node):
+            return
+
+
+def is_affine(node: Node) -> bool:
+    return (node.facts.as_float or node.op) in ("Add", "Sub", "Mul", "Div")
+
+
+def layer_before(node: Node) -> Node | None:
+    return next(filter(has_weight, upstream(node)), None)
+
+
+def follows_norm(node: Node) -> bool:
+    """Whether it scales or shifts a norm's output, be that one operator or a division by a root."""
+    for before in upstream(node):
+        made = [maker(value) for value in activations(before)] if is_affine(before) else []
+        if before.facts.kind is Kind.NORM or any(root and root.op in _ROOTS for root in made):
+            return True
+    return False
+
+
+def follows_factor(node: Node, shape: tuple[int, ...]) -> bool:
+    """Whether it is the shift that goes with a scale of this shape."""
+    before = next(upstream(node), None)
+    factors = map(origin, before.operands()) if before and before.facts.role(0) is Role.FACTOR else ()
+    return any(stored and stored.shape == shape for stored in factors)
+
+
+def on_input(node: Node) -> bool:
+    """Whether it scales or shifts a graph input that nothing else has touched."""
+    *_, first = node, *upstream(node)
+    given = activations(first)
+    return is_affine(first) and len(given) == 1 and maker(given[0]) is None
+
+
+def downstream(value: Value | None, through: Callable[[Node], bool]) -> Iterator[Node]:
+    """Yield the nearest readers of a value, nearest first, looking past those that `through` accepts."""
+    frontier, seen = [value], set[Node]()
+    for _ in range(MAX_STEPS):
+        found = [node for value in frontier for node, _ in readers(value, MAX_NEIGHBOURS) if node not in seen]
+        found = found[: MAX_NEIGHBOURS - len(seen)]
+        seen.update(found)
+        yield from found
+        frontier = [node.output for node in found if through(node)]
+
+
+def feeds_softmax(node: Node) -> bool:
+    def through(reader: Node) -> bool:
+        return reader.facts.kind is Kind.MOVE or is_affine(reader) or (reader.op == "MatMul" and not has_weight(reader))
+
+    return any("Softmax" in reader.op for reader in downstream(node.output, through))
+
+
+def activation_after(layer: Node) -> Node | None:
+    """Return the first rectifier that a layer feeds, past its bias, its norm, pooling and a residual sum."""
+
+    def through(node: Node) -> bool:
+        return node.facts.kind in (Kind.MOVE, Kind.NORM, Kind.POOL) or is_affine(node)
+
+    rectifiers = ("Relu", "PRelu", "LeakyRelu")
+    return next(
+        (node for node in downstream(layer.output, through) if (node.facts.as_float or node.op) in rectifiers), None
+    )

@@ -1,0 +1,134 @@
+"""The options that commands share, and the forms in which people type them."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from onnxinit.draw.rules import DEFAULT_SLOPE, FACTOR_TYPES, FAN_RULES, RND_TYPES, SCHEMES, spelled
+from onnxinit.errors import OnnxInitError
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+_SHAPE = re.compile(r"(?:(.*)[:=])?\s*[\[(]?\s*((?:\d+(?:\s*[,xX×\s]\s*\d+)*)?)[\s,]*[\])]?", re.DOTALL)  # noqa: RUF001
+_WORDS = {"true": 1, "false": 0}
+
+
+class Word(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """One of a few words, in any letter case and by any of its usual names."""
+
+    name = "word"
+
+    def __init__(self, choices: tuple[str, ...]) -> None:
+        self.choices = choices
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return "|".join(self.choices)
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            return spelled(value, self.choices)
+        except OnnxInitError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _device(ctx: click.Context, param: click.Parameter, text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.strip(), re.IGNORECASE):
+        raise click.BadParameter(f"{text!r} is not auto, cpu, cuda or cuda:N.")
+    return text
+
+
+def _shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[int]]:
+    shapes = {}
+    for text in texts:
+        if not (match := _SHAPE.fullmatch(text.strip())):
+            raise click.BadParameter(f"{text!r} is not a name and sizes, such as x:1,3,224,224.")
+        shapes[(match[1] or "").strip()] = [int(size) for size in re.findall(r"\d+", match[2])]
+    return shapes
+
+
+def _inputs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+    inputs: dict[str, Any] = {}
+    for text in texts:
+        name, separator, value = text.partition("=") if "=" in text else text.rpartition(":")
+        if not separator or (text.lower().endswith((".npy", ".npz")) and Path(text).exists()):
+            name, value = "", text
+        words = [word.lower() for word in re.split(r"[,\s]+", value.strip("[]() ")) if word]
+        try:
+            numbers = [_WORDS[word] if word in _WORDS else _number(word) for word in words]
+        except ValueError:
+            numbers = []
+        inputs[name.strip()] = numbers or re.sub("^~(?=[/\\\\])", lambda _: str(Path.home()), value.strip())
+    return inputs
+
+
+def _number(word: str) -> float:
+    return int(word) if word.lstrip("+-").isdecimal() and len(word) < 19 else float(word)
+
+
+def _group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def flag(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, is_flag=True, help=help)
+
+
+def globs(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, multiple=True, metavar="GLOB", help=help)
+
+
+PATH = click.Path(path_type=Path, readable=False)  # The library says what is wrong with one.
+model = click.argument("model", type=PATH)
+rule = _group(
+    flag("--kaiming", help="He et al.: gaussian, in, 2."),
+    click.option("--scheme", type=Word(tuple(SCHEMES)), metavar="NAME", help=f"A preset: {', '.join(SCHEMES)}."),
+    click.option("--rnd-type", type=Word(RND_TYPES), help="The distribution.  [default: uniform]"),
+    click.option("--factor-type", type=Word(FACTOR_TYPES), help="The fan to divide by.  [default: avg]"),
+    click.option("--magnitude", type=float, metavar="X", help="scale = sqrt(X / fan).  [default: 3]"),
+    click.option(
+        "--fan-rule", type=Word(FAN_RULES), default="shape", help="MXNet's fans (the default), or the true ones."
+    ),
+)
+slope = click.option(
+    "--slope", type=float, default=DEFAULT_SLOPE, show_default=True, metavar="A", help="PRelu's slope."
+)
+slopes = _group(slope, flag("--channel-shared", help="One slope a Relu, not one a channel."))
+choice = _group(
+    globs("--only", help="Change only tensors or nodes with such names."),
+    globs("--keep", help="Leave tensors or nodes with such names as they are."),
+    click.option(
+        "--op-type", "op_types", multiple=True, metavar="Conv,Gemm", help="Change only layers of these types."
+    ),
+)
+tensors = _group(
+    choice,
+    globs("--learned", help="Treat these as learned, though they look fixed."),
+    flag("--without-data", help="Do without a data file that is missing."),
+)
+running = _group(
+    click.option("--device", default="auto", metavar="auto|cuda|cuda:N|cpu", callback=_device, help="Where to run it."),
+    click.option("--input-shape", "input_shapes", multiple=True, metavar="x:1,3,224,224", callback=_shapes,
+                 help="The shape of a made-up input."),
+    click.option("--input", "inputs", multiple=True, metavar="x=data.npy|sr=16000|all.npz", callback=_inputs,
+                 help="A real input."),
+)  # fmt: skip
+writing = _group(
+    click.option(
+        "--verify/--no-verify", default=True, help="Run the result before it is published.  [default: verify]"
+    ),
+    click.option("-o", "--output", type=PATH, metavar="FILE", help="Where to write.  [default: beside MODEL]"),
+    flag("--dry-run", help="Show the plan, and write nothing."),
+)
+external_data = flag("--external-data", help="Put the weights in FILE.data.")
+printing = _group(
+    flag("--json", "as_json", help="Print the result as JSON."),
+    flag("-q", "--quiet", help="Print only errors."),
+    flag("-v", "--verbose", help="Print a row for each item."),
+)

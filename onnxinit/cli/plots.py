@@ -1,0 +1,51 @@
+"""Plot each model's signal, layer by layer."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from onnxinit.cli.text import plain
+from onnxinit.errors import OnnxInitError
+from onnxinit.records import Signal
+from onnxinit.runtime.signal import EXPLODED_RMS, VANISHED_RMS
+from onnxinit.storage.load import load
+from onnxinit.storage.paths import require_replaceable
+from onnxinit.storage.stage import staging
+
+FORMATS = ("png", "svg")
+
+
+def require_possible(path: Path, models: Sequence[Path]) -> None:
+    if path.suffix[1:].lower() not in FORMATS:
+        raise OnnxInitError(f"Cannot plot to '{path}'. End its name with .png or .svg.")
+    if not find_spec("matplotlib"):
+        raise OnnxInitError("--plot needs matplotlib. Run `pip install matplotlib`, or install the `plot` extra.")
+    require_replaceable(path, [file for model in models for file in load(model).files])
+
+
+def save(signals: Sequence[Signal], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    names = [signal.source.name if signal.source else "model" for signal in signals]
+    labels = names if len(set(names)) == len(names) else [str(signal.source) for signal in signals]
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings(), staging(path, []) as staged:
+        warnings.filterwarnings("ignore", "Glyph")  # A name may have characters that the font lacks.
+        figure = Figure(figsize=(8, 4.5), layout="constrained")
+        axes = figure.subplots()
+        curves = []
+        for signal in signals:
+            sizes = [layer.rms if layer.rms and layer.rms < math.inf else math.nan for layer in signal.layers]
+            curves += axes.plot(range(1, len(sizes) + 1), sizes, marker=".", linewidth=1.2)
+        axes.axhspan(VANISHED_RMS, EXPLODED_RMS, color="tab:green", alpha=0.07, linewidth=0)
+        axes.axhline(1, color="grey", linewidth=0.6, zorder=0)
+        axes.set(
+            yscale="log", xlabel="layer", ylabel="RMS of its output", title="Signal by layer (healthy range shaded)"
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        for entry in axes.legend(curves, [f" {plain(label)}" for label in labels]).get_texts():
+            entry.set_parse_math(False)
+        figure.savefig(staged, format=path.suffix[1:].lower(), dpi=130)

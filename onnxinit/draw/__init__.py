@@ -1,0 +1,1 @@
+"""Fresh values: rules, samplers and quantizers, in NumPy alone."""

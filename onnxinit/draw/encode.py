@@ -1,0 +1,107 @@
+"""Turn real values into a tensor's bytes: cast them, or quantize and pack them."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxinit.draw.samplers import TRUNCATED_STD, TRUNCATION
+from onnxinit.draw.values import Draw
+
+_BOUNDS = {"uniform": math.sqrt(3), "truncated": TRUNCATION / TRUNCATED_STD}  # in deviations
+_WIDE_BITS = 24
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The codes of a quantized type, used symmetrically about `middle`."""
+
+    top: float  # the largest distance from the middle
+    middle: int = 0
+    integer: bool = True
+
+    @classmethod
+    def of(cls, dtype: np.dtype[Any], bits: int) -> "Grid":
+        if "int" not in dtype.name:
+            return cls(float(ml_dtypes.finfo(dtype).max), integer=False)
+        # Wider types hold sums, and float32 could not name their top code.
+        return cls(2 ** (min(bits, _WIDE_BITS) - 1) - 1, 2 ** (bits - 1) if dtype.name.startswith("u") else 0)
+
+    def reach(self, draw: Draw) -> float:
+        """The largest magnitude to represent. Coarser grids give up more of a normal's tails."""
+        tails = min(4.0, 0.9 + 0.45 * math.log2(2 * self.top + 2)) if self.integer else 4.0
+        return abs(draw.mean) + draw.std * _BOUNDS.get(draw.rnd_type, tails)
+
+    def divisor(self, draw: Draw, scale: float) -> float:
+        """What to divide by before rounding, so that codes times `scale` have the draw's variance."""
+        if not self.integer or draw.mean or not draw.std or scale / draw.std < 0.1:
+            return scale
+        return draw.std * _step(draw.rnd_type, int(self.top), round(draw.std / scale, 4))
+
+
+@cache
+def _step(rnd_type: str, top: int, code_rms: float) -> float:
+    """Find by bisection the step, in deviations, at which rounded and clipped codes have this RMS."""
+
+    def beyond(x: float) -> float:
+        if rnd_type == "uniform":
+            return max(0, 1 - x / _BOUNDS[rnd_type])
+        if rnd_type == "truncated":
+            cut = math.erfc(TRUNCATION / math.sqrt(2))
+            return max(0, (math.erfc(x * TRUNCATED_STD / math.sqrt(2)) - cut) / (1 - cut))
+        return math.erfc(x / math.sqrt(2))
+
+    low, high = 0.0, 16.0
+    for _ in range(24):
+        step = (low + high) / 2
+        square = sum((2 * code - 1) * beyond((code - 0.5) * step) for code in range(1, min(top, 127) + 1))
+        low, high = (step, high) if square > code_rms**2 else (low, step)
+    return high
+
+
+class Encoded:
+    """A draw as the bytes of `size` values of `bits` each, quantized on `grid` if one is given."""
+
+    def __init__(
+        self, draw: Draw, size: int, dtype: np.dtype[Any], bits: int, grid: Grid | None = None, scale: float = 1
+    ) -> None:
+        self.draw, self.size, self.dtype, self.bits, self.grid = draw, size, dtype, bits, grid
+        self.divisor = grid.divisor(draw, scale) if grid else 1
+        self.step = draw.block_values(size)
+        self.nbytes, self.chunk_bytes = (size * bits + 7) // 8, (self.step * bits + 7) // 8
+
+    def chunk(self, index: int) -> memoryview:
+        count = min(self.step, self.size - index * self.step)
+        if self.draw.std:
+            codes = self._codes(self.draw.block(index, count))
+        else:
+            codes = self._codes(np.array([self.draw.mean], np.float64)).repeat(count)
+        return (_pack(codes.view(np.uint8), self.bits) if self.bits < 8 else codes.view(np.uint8)).data
+
+    def _codes(self, values: NDArray[Any]) -> NDArray[Any]:
+        if self.grid:
+            values *= 1 / self.divisor
+            np.clip(values, -self.grid.top, self.grid.top, out=values)
+            if self.grid.integer:
+                np.rint(values, out=values)
+                values += self.grid.middle
+                if self.bits < 8:
+                    return values.astype(np.int8)
+        return values.astype(self.dtype, copy=False)
+
+
+def _pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """Pack codes of under a byte, the first in the lowest bits, as ONNX does."""
+    if 8 % bits:
+        return np.packbits(np.unpackbits(codes[:, None], axis=1, count=bits, bitorder="little"), bitorder="little")
+    each = 8 // bits
+    codes = np.concatenate([codes, np.zeros(-len(codes) % each, np.uint8)]) & np.uint8(2**bits - 1)
+    words = codes.view(f"<u{each}")
+    packed = words.copy()
+    for place in range(1, each):
+        packed |= words >> place * (8 - bits)
+    return packed.astype(np.uint8)

@@ -1,0 +1,20 @@
+"""The errors that a user can fix. Any other exception is a bug."""
+
+from collections.abc import Iterable
+
+NAMES_SHOWN = 3
+
+
+class OnnxInitError(Exception):
+    """Bad input, a failed verification or nothing to change. The message names the cause and the next step."""
+
+
+class CannotRunError(OnnxInitError):
+    """ONNX Runtime cannot load the model here, or cannot run it on the inputs at hand."""
+
+
+def some(names: Iterable[str]) -> str:
+    """Quote the first few names and count the rest."""
+    listed = list(dict.fromkeys(names))
+    shown = ", ".join(map(repr, listed[:NAMES_SHOWN]))
+    return shown if len(listed) <= NAMES_SHOWN else f"{shown} and {len(listed) - NAMES_SHOWN} more"

@@ -1,0 +1,1 @@
+"""The public functions, each a path from loading a model to a result."""

@@ -1,0 +1,57 @@
+"""`inspect`: the plan that `reinit` would carry out, with each tensor's present spread."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from onnxinit.analysis.stored import Stored
+from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
+from onnxinit.records import Inspection
+from onnxinit.rewrite.choice import Choice, Patterns
+from onnxinit.rewrite.plan import make_plan, report
+from onnxinit.rewrite.prepare import prepare
+from onnxinit.storage.load import ModelLike, load
+
+SAMPLED_RUNS, RUN_VALUES = 16, 1 << 14  # of a larger tensor, this much gives its spread
+
+
+def inspect(
+    model: ModelLike,
+    *,
+    kaiming: bool = False,
+    scheme: str | None = None,
+    rnd_type: str | None = None,
+    factor_type: str | None = None,
+    magnitude: float | None = None,
+    fan_rule: str = "shape",
+    slope: float = DEFAULT_SLOPE,
+    only: Patterns = (),
+    keep: Patterns = (),
+    op_types: Patterns = (),
+    learned: Patterns = (),
+    without_data: bool = False,
+) -> Inspection:
+    """Return each stored tensor's role, fans, spread and verdict. Nothing is run or written."""
+    rule = resolve(
+        scheme=scheme, kaiming=kaiming, rnd_type=rnd_type, factor_type=factor_type, magnitude=magnitude,
+        fan_rule=fan_rule, slope=checked_slope(slope),
+    )  # fmt: skip
+    loaded = load(model, without_data)
+    prepared = prepare(loaded, Choice(only, keep, op_types, learned))
+    rows = zip(report(make_plan(prepared, rule, 0, slope)), prepared.analysis.findings, strict=True)
+    tensors = tuple(replace(row, spread=_spread(finding.stored)) for row, finding in rows)
+    return Inspection(loaded.path, rule, tensors, prepared.learned_remaining)
+
+
+def _spread(stored: Stored) -> float | None:
+    if stored.absent or stored.size < 2 or stored.dtype.kind in "Oc":
+        return None
+    if stored.size <= SAMPLED_RUNS * RUN_VALUES or not stored.source:
+        values = stored.read()
+    else:
+        starts = np.linspace(0, stored.size - RUN_VALUES, SAMPLED_RUNS, dtype=np.int64).tolist()
+        values = np.concatenate([stored.read(start, start + RUN_VALUES) for start in starts])
+    with np.errstate(all="ignore"):
+        spread = float(values.astype(np.float64).std())
+    return spread if math.isfinite(spread) else None

@@ -1,0 +1,106 @@
+"""`reinit`: give every learned tensor a fresh value."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+
+from onnxinit.analysis.index import index
+from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
+from onnxinit.pipeline.deliver import Destination, Output
+from onnxinit.records import ReinitResult, ReluReport, Verification
+from onnxinit.rewrite import recipe, weightless
+from onnxinit.rewrite.choice import Choice, Patterns
+from onnxinit.rewrite.plan import add_jitter, checked_jitter, make_plan, report, zero_residuals
+from onnxinit.rewrite.prelu import swap_relus
+from onnxinit.rewrite.prepare import prepare
+from onnxinit.rewrite.reinit import carry_out
+from onnxinit.rewrite.scrub import scrub as scrub_metadata
+from onnxinit.runtime.feeds import Feeder
+from onnxinit.runtime.given import Inputs, InputShapes, given
+from onnxinit.runtime.session import choose_gpu
+from onnxinit.runtime.verify import Runner, judge_health
+from onnxinit.runtime.verify import verify as verify_run
+from onnxinit.storage.load import ModelLike, load
+from onnxinit.storage.model import Model
+from onnxinit.storage.write import Progress
+
+
+def reinit(
+    model: ModelLike,
+    output: Output = None,
+    *,
+    kaiming: bool = False,
+    scheme: str | None = None,
+    rnd_type: str | None = None,
+    factor_type: str | None = None,
+    magnitude: float | None = None,
+    fan_rule: str = "shape",
+    seed: int = 0,
+    calibrate: bool = False,
+    zero_residual: bool = False,
+    jitter: float = 0,
+    prelu: bool = False,
+    slope: float = DEFAULT_SLOPE,
+    channel_shared: bool = False,
+    only: Patterns = (),
+    keep: Patterns = (),
+    op_types: Patterns = (),
+    learned: Patterns = (),
+    without_data: bool = False,
+    scrub: bool = False,
+    external_data: bool = False,
+    dry_run: bool = False,
+    verify: bool = True,
+    device: str = "auto",
+    inputs: Inputs | None = None,
+    input_shapes: InputShapes | None = None,
+    progress: Progress | None = None,
+) -> ReinitResult:
+    """Redraw the weights by the fan rule, reset biases and norms, and keep the constants.
+
+    A path is written to `output`, by default `NAME.reinit.onnx` beside it. A ModelProto with no `output` comes back
+    as the result's `model`. The argument is never changed. On OnnxInitError, nothing has been written.
+    """
+    slope, jitter = checked_slope(slope), checked_jitter(jitter)
+    rule = resolve(
+        scheme=scheme, kaiming=kaiming, rnd_type=rnd_type, factor_type=factor_type, magnitude=magnitude,
+        fan_rule=fan_rule, slope=slope,
+    )  # fmt: skip
+    gpu = choose_gpu(device) if verify and not dry_run else None
+    loaded, choice = load(model, without_data), Choice(only, keep, op_types, learned)
+    destination = Destination.of(loaded, output, "reinit", dry_run)
+    relus: tuple[ReluReport, ...] = swap_relus(index(loaded), Choice(), slope, channel_shared)[0] if prelu else ()
+    prepared = prepare(loaded, choice)
+    prepared.require_possible()
+    feeds = given(prepared.analysis.graph, inputs, input_shapes)
+    plan, notes = make_plan(prepared, rule, seed, slope), []
+    if zero_residual:
+        notes.append(f"{zero_residuals(plan)} residual branches start at zero.")
+    gains = None
+    if dry_run:
+        add_jitter(plan, jitter)
+    else:
+        gains, more = carry_out(plan, feeds, calibrate, jitter)
+        notes += more
+    if (loaded.weightless or prepared.was_stripped) and (sparse := weightless.unmark(loaded)):
+        notes.append(f"{sparse} tensors were marked as 2:4 sparse, and are now dense.")
+    scrubbed = scrub_metadata(loaded.proto) if scrub else None
+    extras = {"calibrate": calibrate, "zero_residual": zero_residual, "jitter": jitter, "prelu": prelu}
+    recipe.record(loaded.proto, recipe.REINIT, **asdict(rule), seed=seed, slope=slope, **extras, **choice.recipe())
+
+    def check(staged: Model, stack: ExitStack) -> Verification:
+        subject, feeder = Runner(staged, gpu, stack), Feeder(index(staged), feeds)
+        run = verify_run(subject, Runner(destination.source, gpu, stack), feeder)
+        judge_health(subject, feeder, run)
+        return run.verification
+
+    return ReinitResult(
+        **destination.deliver(loaded, check if verify else None, external_data or prepared.external, progress),
+        rule=rule,
+        seed=seed,
+        tensors=report(plan),
+        learned_remaining=prepared.learned_remaining,
+        relus=relus,
+        calibration=gains,
+        scrubbed=scrubbed,
+        notes=tuple(notes),
+    )

@@ -1,0 +1,27 @@
+"""`signal`: the scale of each layer's output."""
+
+from onnxinit.analysis import places
+from onnxinit.analysis.index import index
+from onnxinit.errors import CannotRunError, OnnxInitError
+from onnxinit.records import Signal
+from onnxinit.runtime.feeds import Feeder
+from onnxinit.runtime.given import Inputs, InputShapes, given
+from onnxinit.runtime.session import choose_gpu
+from onnxinit.runtime.signal import measure_signal
+from onnxinit.storage.load import ModelLike, load
+
+BATCH = 8  # where the batch size is free. On one sample, half of a dense layer's units would look dead.
+
+
+def signal(
+    model: ModelLike, *, device: str = "auto", inputs: Inputs | None = None, input_shapes: InputShapes | None = None
+) -> Signal:
+    """Run a float32 probe copy once, and return the RMS, peak and dead units of each layer that has a weight."""
+    gpu, graph = choose_gpu(device), index(load(model))
+    feeder = Feeder(graph, given(graph, inputs, input_shapes))
+    if not any(map(places.has_weight, graph.nodes)):
+        raise OnnxInitError("The model has no layer with a stored weight to measure. See `onnxinit inspect`.")
+    try:
+        return measure_signal(feeder, feeder.guesses(BATCH, realistic=True), gpu)
+    except CannotRunError as error:
+        raise CannotRunError(f"The model does not run: {error}.") from error

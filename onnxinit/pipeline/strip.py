@@ -1,0 +1,66 @@
+"""`strip`: remove every learned value, leaving one small file that `reinit` fills again."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from onnxinit.analysis.index import index
+from onnxinit.draw.rules import DEFAULT_SLOPE, resolve
+from onnxinit.pipeline.deliver import Destination, Output
+from onnxinit.records import StripResult, Verification
+from onnxinit.rewrite import weightless
+from onnxinit.rewrite.choice import Choice, Patterns
+from onnxinit.rewrite.plan import Plan, make_plan, report
+from onnxinit.rewrite.prepare import prepare
+from onnxinit.rewrite.reinit import carry_out
+from onnxinit.rewrite.scrub import scrub
+from onnxinit.runtime.feeds import Feeder
+from onnxinit.runtime.given import Inputs, InputShapes, given
+from onnxinit.runtime.session import choose_gpu
+from onnxinit.runtime.verify import Runner
+from onnxinit.runtime.verify import verify as verify_run
+from onnxinit.storage.load import ModelLike, load
+from onnxinit.storage.model import Model
+from onnxinit.storage.write import Progress, to_proto
+
+
+def strip(
+    model: ModelLike,
+    output: Output = None,
+    *,
+    only: Patterns = (),
+    keep: Patterns = (),
+    op_types: Patterns = (),
+    learned: Patterns = (),
+    without_data: bool = False,
+    dry_run: bool = False,
+    verify: bool = True,
+    device: str = "auto",
+    inputs: Inputs | None = None,
+    input_shapes: InputShapes | None = None,
+    progress: Progress | None = None,
+) -> StripResult:
+    """Keep each learned tensor's name, type and shape and no more, and remove the exporter's paths and traces.
+
+    The result cannot run, so it is verified by refilling it in a temporary place. The output goes where `reinit`'s
+    does, by default to `NAME.stripped.onnx`.
+    """
+    gpu = choose_gpu(device) if verify and not dry_run else None
+    loaded = load(model, without_data)
+    destination = Destination.of(loaded, output, "stripped", dry_run)
+    prepared = prepare(loaded, Choice(only, keep, op_types, learned))
+    prepared.require_possible()
+    feeds = given(prepared.analysis.graph, inputs, input_shapes)
+    tensors = report(Plan(prepared, resolve(), 0, DEFAULT_SLOPE), "stripped")
+    weightless.unmark(loaded)
+    scrubbed = scrub(loaded.proto)
+    weightless.strip(prepared)
+
+    def check(staged: Model, stack: ExitStack) -> Verification:
+        refill = load(staged.path or to_proto(staged))
+        carry_out(make_plan(prepare(refill, Choice()), resolve(), 0, DEFAULT_SLOPE), feeds)
+        weightless.unmark(refill)
+        subject, source = Runner(replace(refill, path=None), gpu, stack), Runner(destination.source, gpu, stack)
+        return verify_run(subject, source, Feeder(index(refill), feeds)).verification
+
+    written = destination.deliver(loaded, check if verify else None, False, progress)
+    return StripResult(**written, tensors=tensors, learned_remaining=prepared.learned_remaining, scrubbed=scrubbed)

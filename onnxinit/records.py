@@ -1,0 +1,158 @@
+"""What the public functions return. The command line's tables and JSON are made from these."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from onnx import ModelProto
+
+from onnxinit.draw.rules import Rule
+
+Action = Literal["drawn", "reset", "kept", "stripped", "refused"]
+Status = Literal["verified", "unverified", "skipped"]
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    size: int
+    role: str
+    layer: str | None  # the node that a learned tensor belongs to
+    learned: bool
+    action: Action
+    reason: str
+    fan_in: float | None = None
+    fan_out: float | None = None
+    mean: float | None = None  # of the fresh values, before any quantization
+    std: float | None = None
+    spread: float | None = None  # the std of the present values; only `inspect` measures it
+
+
+@dataclass(frozen=True)
+class ReluReport:
+    name: str
+    swapped: bool
+    slope_shape: tuple[int, ...] | None
+    reason: str | None  # why it stayed, or why its slope is shared
+
+
+@dataclass(frozen=True)
+class OutputReport:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    std: float | None  # None unless it is a float tensor with values
+    peak: float | None
+    source_shape: tuple[int, ...] | None = None
+    change: float | None = None  # |output - source's output| / |source's output|
+
+
+@dataclass(frozen=True)
+class Verification:
+    status: Status
+    reason: str | None = None  # why it is unverified, and what helps
+    provider: str | None = None
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    outputs: tuple[OutputReport, ...] = ()
+    warnings: tuple[str, ...] = ()
+    cpu_nodes: tuple[str, ...] | None = None  # on CUDA: the nodes that ran on the CPU all the same
+    cpu_difference: float | None = None  # on CUDA: the largest relative distance from a CPU run
+    zero_slope_change: float | None = None  # the largest relative distance from the source with slopes of 0
+
+
+@dataclass(frozen=True)
+class LayerGain:
+    name: str
+    gain: float | None
+    reason: str | None  # why it has none
+
+
+@dataclass(frozen=True)
+class Scrubbed:
+    removed: int
+    remaining: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Written:
+    source: Path | None
+    output: Path | None  # None for a ModelProto that was given no output
+    dry_run: bool
+    verification: Verification
+    model: ModelProto | None = field(default=None, repr=False)  # the result, if it went to no file
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReinitResult(Written):
+    rule: Rule
+    seed: int
+    tensors: tuple[TensorReport, ...]
+    learned_remaining: int  # values that the choice left as trained
+    relus: tuple[ReluReport, ...]
+    calibration: tuple[LayerGain, ...] | None
+    scrubbed: Scrubbed | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreluResult(Written):
+    slope: float
+    relus: tuple[ReluReport, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StripResult(Written):
+    tensors: tuple[TensorReport, ...]
+    learned_remaining: int
+    scrubbed: Scrubbed
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: Path | None
+    rule: Rule
+    tensors: tuple[TensorReport, ...]
+    learned_remaining: int
+
+
+@dataclass(frozen=True)
+class Survivor:
+    name: str
+    found_in: str
+
+
+@dataclass(frozen=True)
+class Audit:
+    interface_changes: tuple[str, ...]
+    learned_tensors: int
+    survivors: tuple[Survivor, ...]
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    source: Path | None
+    verification: Verification
+    audit: Audit | None
+
+
+@dataclass(frozen=True)
+class LayerSignal:
+    name: str
+    op_type: str
+    rms: float | None  # None if the run did not reach it
+    peak: float | None
+    dead: float | None  # the share of its channels that were zero throughout, after its Relu if it has one
+    overflows: bool  # the peak is beyond its type's range
+
+
+@dataclass(frozen=True)
+class Signal:
+    source: Path | None
+    provider: str
+    input_shapes: dict[str, tuple[int, ...]]
+    layers: tuple[LayerSignal, ...]
+    explodes_at: str | None
+    vanishes_at: str | None
+    overflows_at: str | None

@@ -1,0 +1,1 @@
+"""Turning findings into plans, and carrying them out on a model in memory."""

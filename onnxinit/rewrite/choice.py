@@ -1,0 +1,56 @@
+"""Which tensors and nodes the user chose."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+from onnxinit.errors import OnnxInitError, some
+
+Patterns = str | Iterable[str]
+
+
+class Globs:
+    """Patterns that remember whether they matched. A name such as `w[0]` also matches itself."""
+
+    def __init__(self, option: str, patterns: Patterns, flags: re.RegexFlag = re.NOFLAG) -> None:
+        self.option, self.patterns = option, [patterns] if isinstance(patterns, str) else list(patterns)
+        self._compiled = {pattern: re.compile(fnmatch.translate(pattern), flags) for pattern in self.patterns}
+        self._unused = dict.fromkeys(self.patterns)
+
+    def __bool__(self) -> bool:
+        return bool(self.patterns)
+
+    def match(self, names: Iterable[str]) -> bool:
+        matched = [
+            pattern
+            for name in (map(str, names) if self.patterns else ())
+            for pattern, compiled in self._compiled.items()
+            if name == pattern or compiled.match(name)
+        ]
+        for pattern in matched:
+            self._unused.pop(pattern, None)
+        return bool(matched)
+
+    def require_used(self, hint: str) -> None:
+        if self._unused:
+            raise OnnxInitError(f"{self.option} {some(self._unused)} matches nothing. {hint}")
+
+
+class Choice:
+    def __init__(
+        self, only: Patterns = (), keep: Patterns = (), op_types: Patterns = (), learned: Patterns = ()
+    ) -> None:
+        listed = [op_types] if isinstance(op_types, str) else op_types
+        words = [word for entry in listed for word in entry.replace(",", " ").split()]
+        self.only, self.keep, self.learned = Globs("--only", only), Globs("--keep", keep), Globs("--learned", learned)
+        self.op_types = Globs("--op-type", words, re.IGNORECASE)
+
+    def require_used(self, hint: str) -> None:
+        for globs in self._all():
+            globs.require_used(hint)
+
+    def recipe(self) -> dict[str, list[str]]:
+        return {globs.option.removeprefix("--").replace("-", "_"): globs.patterns for globs in self._all() if globs}
+
+    def _all(self) -> tuple[Globs, ...]:
+        return self.only, self.keep, self.op_types, self.learned

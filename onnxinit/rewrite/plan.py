@@ -1,0 +1,144 @@
+"""Decide what each chosen tensor becomes. The plan that is printed is the plan that is carried out."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from onnxinit.analysis import places
+from onnxinit.analysis.findings import NEUTRAL, Finding
+from onnxinit.analysis.graph import Node
+from onnxinit.analysis.operators import Role
+from onnxinit.analysis.residuals import branch_ends
+from onnxinit.analysis.shapes import SAME_SHAPE, permutation
+from onnxinit.analysis.uses import DRAWN
+from onnxinit.draw.rules import Rule
+from onnxinit.draw.values import Draw, Orthogonal, Tiled
+from onnxinit.errors import OnnxInitError
+from onnxinit.records import Action, TensorReport
+from onnxinit.rewrite.prepare import Prepared
+
+SMALL_STD = 0.02  # for position tables and class tokens, as in BERT and ViT
+MAX_VARIANCE_JITTER = 0.4  # a truncated normal of this std stays above -1, so a variance stays positive
+LEAKY_RELU_ALPHA = 0.01  # the operator's default
+_JITTERED = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.FACTOR}
+
+
+@dataclass
+class Plan:
+    prepared: Prepared
+    rule: Rule
+    seed: int
+    slope: float
+    draws: dict[Finding, Draw] = field(default_factory=dict)  # scales and zero points follow from these
+    reasons: dict[Finding, str] = field(default_factory=dict)  # where there is more to say than the verdict does
+
+    def key(self, finding: Finding) -> str:
+        return f"{self.seed}/{finding.stored.key}"
+
+    def scale(self, finding: Finding, gain: float) -> None:
+        draw = self.draws[finding]
+        self.draws[finding] = replace(draw, mean=draw.mean * gain, std=draw.std * gain)
+
+
+def make_plan(prepared: Prepared, rule: Rule, seed: int, slope: float) -> Plan:
+    plan, findings = Plan(prepared, rule, seed, slope), prepared.analysis.findings
+    tables = {tie.table for tie in prepared.ties.values()}
+    by_key = {finding.stored.key: finding for finding in findings} if tables else {}
+    for finding in findings:
+        role, tie = finding.verdict.role, prepared.ties.get(finding.stored.key)
+        if finding not in prepared.chosen or role is Role.CODING or finding.verdict.refusal:
+            continue
+        if tie and tie.table in by_key:
+            plan.draws[finding] = _weight(plan, by_key[tie.table], tied=True, transposed=tie.transposed)
+            plan.reasons[finding] = f"tied to {by_key[tie.table].stored.name}"
+        elif role in DRAWN:
+            plan.draws[finding] = _weight(plan, finding, tied=finding.stored.key in tables)
+        elif role is Role.DATA:
+            plan.draws[finding] = Draw(0, SMALL_STD, "gaussian", plan.key(finding))
+        else:
+            plan.draws[finding] = Draw(NEUTRAL.get(role, slope))
+    return plan
+
+
+def zero_residuals(plan: Plan) -> int:
+    ends = [finding for finding in branch_ends(plan.prepared.analysis) if finding in plan.draws]
+    for finding in ends:
+        plan.draws[finding], plan.reasons[finding] = Draw(), "ends a residual branch"
+    return len(ends)
+
+
+def checked_jitter(std: float) -> float:
+    if not 0 <= std < math.inf:
+        raise OnnxInitError(f"The jitter must be finite and not negative, not {std}. Try --jitter 0.01.")
+    return std
+
+
+def add_jitter(plan: Plan, std: float) -> None:
+    coded = plan.prepared.analysis.quantization.of_tensor
+    for finding, draw in plan.draws.items():
+        role, is_real = finding.verdict.role, finding.stored.is_float or finding.stored in coded
+        is_exponent = any(node.op == "Pow" for node in finding.readers)
+        if std and role in _JITTERED and is_real and not is_exponent and finding not in plan.reasons:
+            bounded = Draw(draw.mean, min(std, MAX_VARIANCE_JITTER), "truncated", plan.key(finding))
+            plan.draws[finding] = bounded if role is Role.VARIANCE else Draw(draw.mean, std, key=plan.key(finding))
+
+
+def report(plan: Plan, replaced: Action | None = None) -> tuple[TensorReport, ...]:
+    rows = []
+    for finding in plan.prepared.analysis.findings:
+        stored, verdict, draw = finding.stored, finding.verdict, plan.draws.get(finding)
+        action: Action = replaced or ("drawn" if draw and draw.std and not verdict.role in _JITTERED else "reset")
+        reason = plan.reasons.get(finding, verdict.reason)
+        if refusal := plan.prepared.refusal(finding):
+            action, reason = "refused", refusal
+        elif finding not in plan.prepared.chosen:
+            action, reason = "kept", "learned, but not chosen" if verdict.learned else reason
+        fan_in, fan_out = plan.rule.fans(verdict.layout.fans) if verdict.layout else (None, None)
+        mean, std = (draw.mean, draw.std) if draw and not replaced else (None, None)
+        layer = next((node.name for node in finding.layers[:1]), None) if verdict.learned else None
+        rows.append(
+            TensorReport(stored.name, stored.shape, stored.dtype.name, stored.size, verdict.role.value, layer,
+                         verdict.learned, action, reason, fan_in, fan_out, mean, std)
+        )  # fmt: skip
+    return tuple(rows)
+
+
+def _weight(plan: Plan, finding: Finding, tied: bool, transposed: bool = False) -> Draw:
+    layout, layer, rule, stored = finding.verdict.layout, finding.weight_use.end.node, plan.rule, finding.stored
+    assert layout and layer
+    follows = rule.follows_slope and finding.verdict.role is Role.WEIGHT
+    std = rule.std(layout.fans, _slope_after(layer, plan.slope) if follows else 0)
+    if rule.rnd_type == "orthogonal" and stored.sparse_shape is None:
+        return Orthogonal(0, std, "gaussian", plan.key(finding), *_matrix(plan, finding), transposed)
+    rnd_type = "gaussian" if rule.rnd_type == "orthogonal" else rule.rnd_type
+    if tied:
+        return Tiled(0, std, rnd_type, plan.key(finding), (stored.shape[0], stored.shape[1]), transposed)
+    return Draw(0, std, rnd_type, plan.key(finding))
+
+
+def _slope_after(layer: Node, prelu_slope: float) -> float:
+    if layer.attribute("activation") == b"LeakyRelu":
+        fused = layer.attribute("activation_params") or [layer.attribute("activation_alpha", LEAKY_RELU_ALPHA)]
+        return float(fused[0])
+    after = places.activation_after(layer)
+    if after is None or after.op == "Relu":
+        return 0
+    return prelu_slope if after.op == "PRelu" else after.attribute("alpha", LEAKY_RELU_ALPHA)
+
+
+def _matrix(plan: Plan, finding: Finding) -> tuple[tuple[int, ...], int]:
+    """Return the shape of one matrix of the weight as it is stored, and the axis of its outputs."""
+    analysis, stored, layout, use = plan.prepared.analysis, finding.stored, finding.verdict.layout, finding.weight_use
+    assert layout and use.end.node
+    path = [hop.node for hop in use.hops() if hop.onward and hop.node]
+    seen = use.end.node.input(use.end.slot) if use.end.slot >= 0 else None
+    shape = analysis.shapes.nominal(seen) if seen else (layout.outputs, stored.size // layout.outputs)
+    axes = list(range(len(shape)))  # the stored axis behind each one that the layer sees
+    if math.prod(shape) != stored.size or any(node.op == "Transpose" for node in path):
+        shape, axes = stored.shape or (1,), list(range(len(stored.shape)))
+        if not all(node.op in SAME_SHAPE or node.op == "Transpose" for node in path) or not seen:
+            return shape, 0
+        for node in path:
+            axes = [axes[axis] for axis in permutation(node, len(axes))] if node.op == "Transpose" else axes
+    stacked = layout.stacked if sorted(axes[: layout.stacked]) == list(range(layout.stacked)) else 0
+    codes = analysis.quantization.of_tensor.get(stored)
+    return (*shape[stacked:-1], shape[-1] * (codes.per_value if codes else 1)), axes[layout.out_axis] - stacked

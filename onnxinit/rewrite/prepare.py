@@ -1,0 +1,183 @@
+"""Analyse a model and apply the user's choice, so that each stored tensor ends with one verdict."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from onnx import TensorProto
+
+from onnxinit.analysis.codes import Codes
+from onnxinit.analysis.findings import NEUTRAL, Analysis, Finding
+from onnxinit.analysis.graph import Node, Value
+from onnxinit.analysis.index import placeholder_shape
+from onnxinit.analysis.judge import adjoins_layer, in_parameter_slot
+from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.stored import Stored
+from onnxinit.analysis.ties import Tie, find_ties
+from onnxinit.analysis.uses import DRAWN
+from onnxinit.errors import OnnxInitError, some
+from onnxinit.rewrite import recipe
+from onnxinit.rewrite.choice import Choice
+from onnxinit.rewrite.edit import Editor
+from onnxinit.storage.model import Model
+from onnxinit.storage.sources import Absent
+from onnxinit.storage.tensors import nbytes_of
+
+
+@dataclass
+class Prepared:
+    analysis: Analysis
+    chosen: set[Finding]  # the learned ones to replace
+    requantized: list[Codes]  # the quantized tensors and activations that get new scales
+    ties: dict[str, Tie]
+    was_stripped: bool
+    external: bool  # a stripped model's source had a data file
+
+    @property
+    def learned_remaining(self) -> int:
+        findings = self.analysis.findings
+        return sum(
+            finding.stored.size for finding in findings if finding.verdict.learned and finding not in self.chosen
+        )
+
+    def refusal(self, finding: Finding) -> str | None:
+        if finding.stored.absent and finding not in self.chosen and finding.verdict.learned:
+            return "it has no values to keep"
+        return finding.verdict.refusal if finding in self.chosen or not finding.verdict.learned else None
+
+    def require_possible(self) -> None:
+        refused = [finding for finding in self.analysis.findings if self.refusal(finding)]
+        if refused:
+            first, names = refused[0], some(finding.stored.name for finding in refused)
+            if not first.stored.absent:
+                way_out = f"To leave it as trained, pass --keep {first.stored.name!r}."
+            elif first.verdict.learned:
+                way_out = "Choose all of a weightless model."
+            else:
+                way_out = f"Get the whole model, or if it is learned pass --learned {first.stored.name!r}."
+            raise OnnxInitError(f"Cannot replace {names}: {self.refusal(first)}. {way_out}")
+        if not self.chosen:
+            raise OnnxInitError("Nothing to change: no learned tensor is chosen. See `onnxinit inspect`.")
+
+
+def prepare(model: Model, choice: Choice) -> Prepared:
+    stripped = recipe.recall(model.proto, recipe.STRIP)
+    blank = set(stripped.get("attributes", ())) if stripped else set()
+
+    def forced(stored: Stored, readers: Iterable[Node]) -> bool:
+        if choice.learned.match([stored.name]) or (stripped and (stored.absent or stored.key in blank)):
+            return True
+        return stored.is_float and choice.learned.match(node.name for node in readers)
+
+    def analyse() -> Analysis:
+        return Analysis(model, forced if stripped or choice.learned else None)
+
+    analysis = analyse()
+    if _fill_placeholders(analysis):
+        analysis = analyse()
+    chosen = _choose(analysis, choice)
+    touched = {finding.stored for finding in chosen}
+    if copies := [finding for finding in analysis.findings if finding.copy_at and finding.stored in touched]:
+        editor = Editor(analysis.graph)
+        names = {finding.stored.name: [] for finding in copies}  # type: dict[str, list[str]]
+        for finding in copies:
+            names[finding.stored.name].append(editor.split(finding))
+        analysis = analyse()
+        chosen = _choose(analysis, choice, {copy: name for name, made in names.items() for copy in made})
+    choice.require_used("`onnxinit inspect` lists the tensors, each with its layer.")
+    requantized = _follow_codes(analysis, chosen)
+    ties = {key: Tie(*tie) for key, tie in stripped.get("ties", {}).items()} if stripped else {}
+    return Prepared(
+        analysis,
+        chosen,
+        requantized,
+        find_ties(analysis) | ties,
+        bool(stripped),
+        bool(stripped and stripped.get("external")),
+    )
+
+
+def _choose(analysis: Analysis, choice: Choice, copied_from: dict[str, str] | None = None) -> set[Finding]:
+    learned = [finding for finding in analysis.findings if finding.verdict.learned]
+    if not (choice.only or choice.keep or choice.op_types):
+        return {finding for finding in learned if finding.verdict.role is not Role.CODING}
+
+    def names(finding: Finding) -> list[str]:
+        own = [finding.stored.name, (copied_from or {}).get(finding.stored.name, finding.stored.name)]
+        return own + [
+            name for node in (*finding.readers, *finding.layers) for name in (node.name, node.proto.name) if name
+        ]
+
+    def types(finding: Finding) -> list[str]:
+        return [op for node in finding.layers for op in (node.proto.op_type, node.facts.as_float) if op]
+
+    named = {finding for finding in analysis.findings if choice.only.match(names(finding))}
+    layers = {node for finding in named if finding.verdict.role in DRAWN for node in finding.layers}
+    kept = {finding for finding in analysis.findings if choice.keep.match(names(finding))}
+    typed = {finding for finding in analysis.findings if choice.op_types.match(types(finding))}
+    return {
+        finding
+        for finding in learned
+        if finding.verdict.role is not Role.CODING and finding not in kept and (finding in typed or not choice.op_types)
+        if not choice.only or finding in named or (finding.verdict.role is Role.BIAS and layers & {*finding.layers})
+    }
+
+
+def _follow_codes(analysis: Analysis, chosen: set[Finding]) -> list[Codes]:
+    """Choose the scales of chosen tensors and of the activations after them, unless others share them."""
+    everything = analysis.quantization.codes.values()
+    if not everything:
+        return []
+    whole = all(
+        each in chosen or not each.verdict.learned or each.verdict.role is Role.CODING for each in analysis.findings
+    )
+    changed: set[Value | None] = set()
+    tensors = {finding.stored for finding in chosen}
+    for node in analysis.graph.nodes if not whole else ():
+        if any(value and (value in changed or value.stored in tensors) for value in node.inputs):
+            changed.update(node.outputs)
+    requantized = [
+        codes
+        for codes in everything
+        if codes.tensor in tensors or (not codes.tensor and codes.scales and (whole or codes.value in changed))
+    ]
+    members = set(requantized)
+    for finding in analysis.findings:
+        if finding.verdict.learned and finding.verdict.role is Role.CODING and members >= {*analysis.codes_of(finding)}:
+            chosen.add(finding)
+    return requantized
+
+
+def _fill_placeholders(analysis: Analysis) -> bool:
+    """Turn each ConstantOfShape that stands in for a parameter into a tensor without values."""
+    nodes = [node for node in analysis.graph.nodes if node.op == "ConstantOfShape" and _is_placeholder(analysis, node)]
+    if not nodes:
+        return False
+    editor, gone = Editor(analysis.graph), {id(node.proto) for node in nodes}
+    for node in nodes:
+        fill = node.attribute("value")
+        data_type = fill.data_type if fill else TensorProto.FLOAT
+        tensor = editor.add_initializer(node.proto.output[0], data_type, placeholder_shape(node) or ())
+        editor.model.assign(tensor, Absent(tensor.name, nbytes_of(tensor)))
+    for protos in (scope.proto.node for scope in {node.scope for node in nodes}):
+        for position in reversed([at for at, proto in enumerate(protos) if id(proto) in gone]):
+            del protos[position]
+    return True
+
+
+def _is_placeholder(analysis: Analysis, node: Node) -> bool:
+    """Exporters also write zero biases and summing kernels this way, and those stay."""
+    shape, fill = placeholder_shape(node), node.attribute("value")
+    if not shape or not node.output or node.call or (fill and math.prod(fill.dims) != 1):
+        return False
+    value = Stored(analysis.graph.model, "", fill).constant() if fill else 0
+    uses = analysis.uses.get(node.output, [])
+    for use in uses:
+        moved = all(
+            hop.node and hop.node.facts.kind is Kind.MOVE and hop.node.op != "Concat" for hop in [*use.hops()][:-1]
+        )
+        if not moved or not (in_parameter_slot(use) or adjoins_layer(use, shape)):
+            return False
+    if value == 1 and any(each.verdict.learned and each.verdict.role in DRAWN for each in analysis.findings):
+        return False
+    return any(NEUTRAL.get(use.role) != value for use in uses)

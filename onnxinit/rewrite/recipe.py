@@ -1,0 +1,36 @@
+"""What a model's metadata records of the commands that made it."""
+
+import json
+from typing import Any
+
+from onnx import ModelProto
+
+from onnxinit import __version__
+from onnxinit.errors import OnnxInitError
+
+FORMAT = 1
+REINIT, PRELU, STRIP = "onnxinit.reinit", "onnxinit.prelu", "onnxinit.strip"
+
+
+def record(proto: ModelProto, key: str, **recipe: Any) -> None:
+    forget(proto, key)
+    proto.metadata_props.add(key=key, value=json.dumps({"format": FORMAT, "version": __version__, **recipe}))
+
+
+def forget(proto: ModelProto, key: str) -> None:
+    for entry in [entry for entry in proto.metadata_props if entry.key == key]:
+        proto.metadata_props.remove(entry)
+
+
+def recall(proto: ModelProto, key: str) -> dict[str, Any] | None:
+    text = next((entry.value for entry in proto.metadata_props if entry.key == key), None)
+    if text is None:
+        return None
+    try:
+        recipe: dict[str, Any] = json.loads(text)
+        newer = recipe["format"] > FORMAT
+    except (ValueError, KeyError, TypeError) as error:
+        raise OnnxInitError(f"The metadata entry {key!r} is damaged. Make the file again from its source.") from error
+    if newer:
+        raise OnnxInitError(f"The metadata entry {key!r} has format {recipe['format']}. Upgrade onnxinit to read it.")
+    return recipe

@@ -1,0 +1,59 @@
+"""Remove what an exporter wrote about its author's machine and source code."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from onnx import GraphProto, ModelProto
+
+from onnxinit.records import Scrubbed
+from onnxinit.storage.tensors import bodies, tensors
+
+_SOURCE_KEYS = re.compile(r"stack_?trace|traceback|fx_node|call_?stack", re.IGNORECASE)
+_PRIVATE = re.compile(
+    r"""(?:^|[\s"'(=\[,:]|file://)(?:~?/[^\s/"']+/[^\s/"']+|[A-Za-z]:[\\/]\w|\\\\\w)"""  # an absolute path
+    r"""|File "[^"]+", line \d|\.py(?:\(\d+\)|:\d+)"""  # a frame of a stack trace
+)
+
+
+def scrub(model: ModelProto) -> Scrubbed:
+    removed, remaining = 0, Counter[str]()
+    for kind, part in _parts(model):
+        if _is_private(part.doc_string):
+            part.ClearField("doc_string")
+            removed += 1
+        elif part.doc_string:
+            remaining[f"{kind} doc_string"] += 1
+        entries = getattr(part, "metadata_props", ())
+        for position in reversed(range(len(entries))):
+            key = str(entries[position].key)
+            if key.startswith("onnxinit"):
+                continue
+            if _SOURCE_KEYS.search(key) or _is_private(entries[position].value):
+                del entries[position]  # type: ignore[misc]
+                removed += 1
+            else:
+                remaining[f"{kind} metadata {key}"] += 1
+    if _is_private(model.graph.name):
+        model.graph.name = re.split(r"[\\/]", str(model.graph.name))[-1] or "graph"
+        removed += 1
+    listed = [f"{name} {getattr(model, name)}" for name in ("producer_name", "domain") if getattr(model, name)]
+    listed += [name if count == 1 else f"{name} ({count} times)" for name, count in sorted(remaining.items())]
+    return Scrubbed(removed, tuple(listed))
+
+
+def _is_private(text: str | bytes) -> bool:
+    """Protobuf returns bytes for a string that is not UTF-8."""
+    return bool(text) and bool(_PRIVATE.search(text if isinstance(text, str) else text.decode("latin-1")))
+
+
+def _parts(model: ModelProto) -> Iterator[tuple[str, Any]]:
+    yield "model", model
+    yield from (("tensor", tensor) for tensor in tensors(model))
+    for body, attributes in bodies(model):
+        is_graph = isinstance(body, GraphProto)
+        yield "graph" if is_graph else "function", body
+        yield from (("node", node) for node in body.node)
+        yield from (("attribute", attribute) for attribute in attributes)
+        yield from (("value", info) for info in (*body.value_info, *((*body.input, *body.output) if is_graph else ())))

@@ -1,0 +1,227 @@
+"""Make up inputs that a model will run on, from how its graph uses them."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxinit.analysis import places
+from onnxinit.analysis.graph import Graph, Node, Value, moved_from, origin, readers, scalar
+from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.shapes import shape_of
+from onnxinit.analysis.stored import Array
+from onnxinit.errors import CannotRunError
+from onnxinit.runtime.given import Given, dtype
+
+Feeds = dict[str, Any]
+
+MAX_INPUT_BYTES = 2**30
+SIZES = (32, 64, 224, 1, 8, 512)  # for dynamic axes, in the order tried
+AUDIO_SIZE = 16000  # tried last, where there is one such axis
+REALISTIC_IMAGE = 224  # A scale measured on a tiny image is mostly that of its padding.
+_PAST_SLOTS = {"Attention": (4, 5), "MultiHeadAttention": (6, 7), "GroupQueryAttention": (3, 4), "QAttention": (8,)}
+_MASK, _LENGTH = re.compile("mask", re.IGNORECASE), re.compile(r"len(gth)?s?(\b|_)", re.IGNORECASE)
+_BATCH = re.compile(r"batch|^[nb]$", re.IGNORECASE)
+
+
+class Guess(NamedTuple):
+    size: int
+    batch: int = 1
+    positive: bool = False  # floats in (0, 1], for graphs that take a root or a logarithm of them
+    past: bool = False  # give a cache a length too
+
+
+class Feeder:
+    def __init__(self, graph: Graph, given: Given) -> None:
+        self.graph, self.given = graph, given
+        self.known: dict[str, int] = {}  # the sizes of named axes
+        for feed in graph.feeds:
+            value = given.values.get(feed.name)
+            shape = value.shape if value is not None and value.ndim else given.shapes.get(feed.name, ())
+            self.known |= {name: size for name, size in zip(_axis_names(feed), shape, strict=False) if name}
+        self.batch_names = {names[0] for feed in graph.feeds if len(names := _axis_names(feed)) > 1}
+
+    def guesses(self, batch: int = 1, realistic: bool = False) -> Iterator[Guess]:
+        """Yield the guesses to try, leaving out those that give the same shapes."""
+        is_image = any(
+            len(shape := shape_of(feed.declared) or ()) == 4 and shape[1] in (1, 3) for feed in self.graph.feeds
+        )
+        sizes = (REALISTIC_IMAGE, *SIZES) if realistic and is_image else SIZES
+        plain = [Guess(sizes[0], batch), *(Guess(size) for size in sizes), Guess(1, past=True), Guess(AUDIO_SIZE)]
+        seen = set()
+        for guess in (*plain, *(guess._replace(positive=True) for guess in plain[1:3])):
+            shapes = tuple(self._shape(feed, guess) for feed in self.graph.feeds)
+            too_long = any(shape.count(AUDIO_SIZE) > 1 for shape in shapes) and guess.size == AUDIO_SIZE
+            if (shapes, guess.positive) not in seen and not too_long and (not seen or self._fits(shapes)):
+                seen.add((shapes, guess.positive))
+                yield guess
+
+    def feeds(self, guess: Guess, seed: int = 0) -> Feeds:
+        rng = np.random.default_rng(seed)
+        shapes = {feed: self._shape(feed, guess) for feed in self.graph.feeds if not _is_optional(feed)}
+        if not self._fits(tuple(shapes.values())):
+            raise CannotRunError(f"its inputs would take over {MAX_INPUT_BYTES:,} bytes. Pass your own with --input")
+        length = next((shape[1] for shape in shapes.values() if len(shape) > 1), guess.size)
+        made: Feeds = {}
+        for feed, shape in shapes.items():
+            if (value := self.given.values.get(feed.name)) is not None:
+                made[feed.name] = value if value.ndim else np.full(shape, value, value.dtype)
+            elif element := _sequence_element(feed):
+                made[feed.name] = [_values(element, shape, guess, length, rng)]
+            else:
+                made[feed.name] = _values(feed, shape, guess, length, rng)
+        return made
+
+    def _fits(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
+        made_up = [
+            math.prod(shape) * max((dtype(feed) or np.dtype(float)).itemsize, 4)
+            for feed, shape in zip(self.graph.feeds, shapes, strict=False)
+            if not np.ndim(self.given.values.get(feed.name, 0))
+        ]
+        return sum(made_up) <= MAX_INPUT_BYTES
+
+    def _shape(self, feed: Value, guess: Guess) -> tuple[int, ...]:
+        if (value := self.given.values.get(feed.name)) is not None and value.ndim:
+            return value.shape
+        if feed.name in self.given.shapes:
+            return self.given.shapes[feed.name]
+        tensor = _sequence_element(feed) or feed
+        declared = shape_of(tensor.declared)
+        if declared is None:
+            declared = _shape_for_layer(feed)
+        if None not in declared:
+            return tuple(size or 0 for size in declared)
+        names, past, widths = (
+            _axis_names(tensor),
+            _past_axis(feed, len(declared)),
+            _shape_for_layer(feed, len(declared)),
+        )
+        sizes = []
+        for axis, size in enumerate(declared):
+            name = names[axis] if names else ""
+            if size is None:
+                is_batch = (axis == 0 and (len(declared) > 1 or not name or _is_length(feed))) or _BATCH.search(name)
+                is_batch = is_batch or (name and name in self.batch_names) or (axis == 1 and _is_state(feed))
+                fallback = 0 if axis == past and not guess.past else guess.batch if is_batch else guess.size
+                size = self.known.get(name, widths[axis] or fallback)
+            sizes.append(size)
+        return tuple(sizes)
+
+
+def _axis_names(feed: Value) -> list[str]:
+    dims = feed.declared.tensor_type.shape.dim if feed.declared else ()
+    return [str(dim.dim_param) if dim.dim_param != "?" else "" for dim in dims]
+
+
+def _is_optional(feed: Value) -> bool:
+    return feed.declared is not None and feed.declared.HasField("optional_type")
+
+
+def _sequence_element(feed: Value) -> Value | None:
+    if feed.declared is None or not feed.declared.HasField("sequence_type"):
+        return None
+    element = Value(feed.name)
+    element.declared = feed.declared.sequence_type.elem_type
+    return element
+
+
+def _near(feed: Value) -> Iterator[tuple[Node, int]]:
+    """Yield the inputs that a feed reaches by rearrangement and by shifts."""
+
+    def through(node: Node) -> bool:
+        return node.facts.kind is Kind.MOVE or node.op in ("Add", "Sub", "Clip", "Min", "Max", "Abs")
+
+    reached = {feed}
+    for node in places.downstream(feed, through):
+        yield from ((node, slot) for slot, value in enumerate(node.inputs) if value in reached)
+        if through(node) and node.output and not reached.isdisjoint(node.operands()):
+            reached.add(node.output)
+
+
+def _is_state(feed: Value) -> bool:
+    """A recurrent state is `(directions, batch, hidden)`."""
+    shape = shape_of(feed.declared) or ()
+    return len(shape) == 3 and shape[0] is not None and shape[2] is not None and any(
+        node.facts.role(slot) is Role.STATE and node.facts.kind is Kind.LAYER for node, slot in _near(feed)
+    )  # fmt: skip
+
+
+def _is_length(feed: Value) -> bool:
+    recurrent = any(node.op in ("LSTM", "GRU", "RNN") and slot == 4 for node, slot in readers(feed))
+    return recurrent or bool(_LENGTH.search(feed.name))
+
+
+def _past_axis(feed: Value, rank: int) -> int | None:
+    """A key-value cache is joined to computed values along one axis, or goes to an attention operator's past."""
+    for node, slot in _near(feed) if rank >= 3 else ():
+        if slot in _PAST_SLOTS.get(node.op, ()):
+            return rank - 2
+        if node.op == "Concat" and slot == 0 and len(node.inputs) == 2 and (new := node.inputs[1]) and new.producer:
+            joined = [
+                node.output,
+                *(reader.output for reader in places.downstream(node.output, lambda reader: reader.link)),
+            ]
+            if (
+                any(value and value.is_output and node.output in moved_from(value) for value in joined)
+                or node.scope.parent
+            ):
+                return int(node.attribute("axis", 0)) % rank
+    return None
+
+
+def _shape_for_layer(feed: Value, rank: int | None = None) -> tuple[int | None, ...]:
+    """The sizes that a layer which reads the input directly asks of it."""
+    for node, slot in readers(feed):
+        weight = node.inputs[1].stored if slot == 0 and len(node.inputs) > 1 and node.inputs[1] else None
+        if weight and node.op == "Conv" and len(weight.shape) == (rank or len(weight.shape)) > 2:
+            return None, weight.shape[1] * node.attribute("group", 1), *[None] * (len(weight.shape) - 2)
+        if weight and node.op in ("Gemm", "MatMul") and len(weight.shape) == 2 and not node.attribute("transA"):
+            return *[None] * ((rank or 2) - 1), weight.shape[bool(node.attribute("transB"))]
+    return (None,) * (2 if rank is None else rank)
+
+
+def _index_limit(feed: Value) -> int | None:
+    """The number of rows of the smallest table that the input indexes."""
+    limits = []
+    for node, slot in _near(feed):
+        table = origin(node.input(slot + 2 if "EmbedLayerNorm" in node.op and slot == 0 else 0))
+        if "EmbedLayerNorm" in node.op and slot == 1:
+            table = origin(node.input(4))
+        elif not ("EmbedLayerNorm" in node.op and slot == 0) and not (node.op.startswith("Gather") and slot == 1):
+            continue
+        if table and table.shape:
+            limits.append(table.shape[node.attribute("axis", 0) % len(table.shape)])
+    return min(limits, default=None)
+
+
+def _values(feed: Value, shape: tuple[int, ...], guess: Guess, length: int, rng: np.random.Generator) -> Array:
+    wanted = dtype(feed)
+    if wanted is None:
+        raise CannotRunError(f"input {feed.name!r} is not a tensor, so no value can be made up. Pass --no-verify")
+    if wanted.kind == "O":
+        return np.full(shape, "a", object)
+    if wanted.kind == "b":  # A lone flag picks a decoder's branch: the first step goes with an empty past.
+        return np.full(shape, math.prod(shape) > 1 or bool(_MASK.search(feed.name)) or guess.past)
+    if "int" in wanted.name:
+        return np.asarray(_integers(feed, shape, wanted, length, rng)).astype(wanted)
+    if _MASK.search(feed.name) or (len(shape) <= 1 and math.prod(shape) <= 4):  # a mask, or a few settings
+        return np.ones(shape, wanted)
+    values = 1 - rng.random(shape, np.float32) if guess.positive else rng.standard_normal(shape, np.float32)
+    return np.asarray(values).astype(wanted, copy=False)
+
+
+def _integers(feed: Value, shape: tuple[int, ...], wanted: np.dtype[Any], length: int, rng: np.random.Generator) -> Any:
+    if limit := _index_limit(feed):
+        return rng.integers(0, limit, shape)
+    if len(shape) <= 1 and _is_length(feed):
+        return np.full(shape, 0 if "past" in feed.name else length)
+    if len(shape) == 2 and "position" in feed.name:
+        return np.broadcast_to(np.arange(shape[1]), shape)
+    if not shape:  # a switch, such as a sample rate: take the value that the graph compares it with
+        compared = (scalar(node.input(1 - slot)) for node, slot in _near(feed) if node.op == "Equal")
+        return next((value for value in compared if value is not None), 1)
+    if wanted.name in ("int8", "uint8") and not _MASK.search(feed.name):  # pixels or quantized values
+        return rng.integers(0, 256, shape, np.uint8)
+    return np.ones(shape)

@@ -1,0 +1,108 @@
+"""The inputs and input shapes that the user gave, checked against the model."""
+
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from onnxinit.analysis.graph import Graph, Value
+from onnxinit.analysis.shapes import shape_of
+from onnxinit.analysis.stored import Array
+from onnxinit.errors import OnnxInitError, some
+from onnxinit.storage.tensors import dtype_of
+
+File = str | os.PathLike[str]
+Inputs = Mapping[str, ArrayLike | File] | File  # arrays or .npy files by name, or one .npz file
+InputShapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Given:
+    values: dict[str, Array]
+    shapes: dict[str, tuple[int, ...]]
+
+
+def given(graph: Graph, inputs: Inputs | None, input_shapes: InputShapes | None) -> Given:
+    """The name "" stands for the only input, or for an .npz file with all of them."""
+    named = dict(inputs) if isinstance(inputs, Mapping) else {"": inputs} if inputs else {}
+    values: dict[str, Array] = {}
+    for name, value in named.items():
+        for key, array in _arrays(name, value, graph).items():
+            feed = _feed(graph, key)
+            values[feed.name] = _conform(array, feed)
+    shapes = {_feed(graph, name).name: tuple(shape) for name, shape in (input_shapes or {}).items()}
+    for name, shape in shapes.items():
+        _require_shape(_feed(graph, name), shape)
+        if name in values and values[name].size == np.prod(shape):
+            values[name] = values[name].reshape(shape)
+    return Given(values, shapes)
+
+
+def _feed(graph: Graph, name: str) -> Value:
+    found = [value for value in graph.feeds if name in (value.name, "")]
+    if len(found) != 1:
+        problem = f"The model has no input {name!r}" if name else "The input needs a name"
+        raise OnnxInitError(f"{problem}. Its inputs are {some(value.name for value in graph.feeds) or 'none'}.")
+    return found[0]
+
+
+def _arrays(name: str, value: Any, graph: Graph) -> dict[str, Array]:
+    is_file = isinstance(value, os.PathLike) or (isinstance(value, str) and not (name and _is_text(graph, name, value)))
+    if not is_file:
+        return {name: np.asarray(value)}
+    try:
+        loaded = np.load(value)
+        if isinstance(loaded, np.ndarray):
+            return {name: loaded}
+        with loaded:
+            return {name: loaded[name if name in loaded else loaded.files[0]]} if name else dict(loaded)
+    except OSError as error:
+        raise OnnxInitError(
+            f"Cannot read the input '{value}': {error.strerror}. Pass numbers or a .npy file."
+        ) from error
+    except (ValueError, EOFError, IndexError, zipfile.BadZipFile) as error:
+        raise OnnxInitError(f"The input '{value}' holds no plain NumPy array. Save it with numpy.save.") from error
+
+
+def _is_text(graph: Graph, name: str, value: str) -> bool:
+    return dtype(_feed(graph, name)) == np.dtype(object) and not value.lower().endswith((".npy", ".npz"))
+
+
+def dtype(feed: Value) -> np.dtype[Any] | None:
+    data_type = feed.declared.tensor_type.elem_type if feed.declared else 0
+    try:
+        return dtype_of(data_type)
+    except KeyError:
+        return None
+
+
+def _conform(array: Array, feed: Value) -> Array:
+    """Give the values the input's type. One value fills any shape, and a list gets leading axes of one."""
+    wanted, declared = dtype(feed), shape_of(feed.declared)
+    if wanted is None:
+        raise OnnxInitError(f"Input {feed.name!r} is not a tensor, and only tensors can be given.")
+    is_text = array.dtype.kind in "OSU"
+    with np.errstate(all="ignore"):
+        cast = array.astype(str).astype(object) if wanted.kind == "O" else array if is_text else array.astype(wanted)
+    if wanted.kind != "O" and (is_text or (wanted.kind in "iub" and (cast != array).any())):
+        raise OnnxInitError(f"Input {feed.name!r} is {wanted.name}, and the values given for it are not.")
+    if array.size == 1 and array.ndim <= 1:
+        return cast.reshape(())
+    if declared is not None:
+        cast = cast.reshape((1,) * (len(declared) - cast.ndim) + cast.shape)
+    _require_shape(feed, cast.shape)
+    return np.ascontiguousarray(cast)
+
+
+def _require_shape(feed: Value, shape: tuple[int, ...]) -> None:
+    declared = shape_of(feed.declared)
+    fits = declared is None or (
+        len(declared) == len(shape) and all(a in (None, b) for a, b in zip(declared, shape, strict=True))
+    )
+    if not fits or min(shape, default=0) < 0:
+        spelled = ", ".join("?" if size is None else str(size) for size in declared or ())
+        raise OnnxInitError(f"Input {feed.name!r} has the shape [{spelled}], which {list(shape)} does not fit.")

@@ -1,0 +1,1 @@
+"""Files and bytes: read a model without its weights, and write one by streaming them."""

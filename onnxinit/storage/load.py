@@ -1,0 +1,142 @@
+"""Read a model without its large payloads, and refuse a bad file by its cause."""
+
+import math
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, helper
+
+from onnxinit.errors import OnnxInitError
+from onnxinit.storage import paths, wire
+from onnxinit.storage.model import DATA_FILE, Model, notes
+from onnxinit.storage.sources import Absent, FileRange, InMemory, Readable
+from onnxinit.storage.tensors import bits_of, dtype_of, nbytes_of, tensors
+
+ModelLike = str | os.PathLike[str] | ModelProto
+
+WEIGHTLESS = "TRT_WEIGHTLESS"  # Polygraphy's mark, in the doc_string of a tensor without values
+MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit on a message
+_EXPORT = "Export it to ONNX first."
+_SIGNATURES = (  # offset, bytes there, what the file is
+    (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run `git lfs pull`."),
+    (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch checkpoint. {_EXPORT}"),
+    (0, b"\x80\x02", f"a pickle, such as a PyTorch checkpoint. {_EXPORT}"),
+    (0, b"\x80\x04", f"a pickle, such as a PyTorch checkpoint. {_EXPORT}"),
+    (0, b"\x89HDF", f"an HDF5 file, such as a Keras model. {_EXPORT}"),
+    (0, b"GGUF", f"a GGUF file. {_EXPORT}"),
+    (0, b"\x1f\x8b", "compressed with gzip. Unpack it first."),
+    (0, b"<!doctype", "a web page, not the model. Download the raw file."),
+    (4, b"ORTM", "in ONNX Runtime's .ort format. Pass the .onnx file that it was made from."),
+    (4, b"TFL3", f"a TensorFlow Lite model. {_EXPORT}"),
+    (8, b'{"', f"a safetensors file, which holds weights and no graph. {_EXPORT}"),
+)
+_TYPED = {"float_data": "<f4", "double_data": "<f8"}
+
+
+def load(given: ModelLike, without_data: bool = False) -> Model:
+    """Return a private copy of the model. With `without_data`, the tensors of a missing data file are Absent."""
+    if isinstance(given, ModelProto):
+        model, ranges = Model(given).copy(), list[range]()
+    else:
+        proto, ranges = _skim(Path(given))
+        model = Model(proto, Path(given))
+    label = f"'{model.path}'" if model.path else "The model"
+    if not model.proto.HasField("graph") or not (model.proto.opset_import or model.proto.ir_version in (1, 2)):
+        raise OnnxInitError(f"{label} has no graph or no opset, so it is truncated or not ONNX. Export it again.")
+    locate = cache(lambda location: paths.data_file(model.path, location, without_data))
+    unclaimed = dict(enumerate(ranges))
+    for tensor in tensors(model.proto):
+        _require_known_layout(tensor)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            model.assign(tensor, _external(model, tensor, locate(notes(tensor).get("location", ""))), DATA_FILE)
+        else:
+            _adopt_inline(model, tensor, unclaimed)
+    if unclaimed:
+        raise OnnxInitError(f"{label} stores a tensor's values twice, so it is damaged. Export it again.")
+    return model
+
+
+def _skim(path: Path) -> tuple[ModelProto, list[range]]:
+    try:
+        if path.is_dir():
+            raise OnnxInitError(f"'{path}' is a folder. Pass the .onnx file inside it.")
+        if path.exists() and not path.is_file():
+            raise OnnxInitError(f"'{path}' is not a regular file. Save the model to a file first.")
+        with path.open("rb") as file:
+            size, head = path.stat().st_size, file.read(32).lower()
+            if not size:
+                raise OnnxInitError(f"'{path}' is empty. Download or export it again.")
+            try:
+                data, ranges = wire.skim(file, size)
+                return ModelProto.FromString(data), ranges
+            except DecodeError as error:
+                raise OnnxInitError(f"'{path}' is {_diagnosis(head, error)}") from error
+    except OSError as error:
+        raise OnnxInitError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
+
+
+def _diagnosis(head: bytes, error: DecodeError) -> str:
+    if isinstance(error, wire.TooDeepError) or "depth" in str(error).lower():
+        return "nested deeper than protobuf reads, which is about 30 subgraphs. Flatten the control flow."
+    known = (what for offset, mark, what in _SIGNATURES if head.startswith(mark.lower(), offset))
+    return next(known, "truncated or not an ONNX model. Download or export it again.")
+
+
+def _require_known_layout(tensor: TensorProto) -> None:
+    try:
+        bits_of(tensor.data_type)
+    except KeyError:
+        message = f"Tensor {tensor.name!r} has the unknown type {tensor.data_type}. Upgrade onnx, or export it again."
+        raise OnnxInitError(message) from None
+    if min(tensor.dims, default=0) < 0:
+        raise OnnxInitError(f"Tensor {tensor.name!r} has a negative size in {tensor.dims}. Export the model again.")
+
+
+def _require_length(tensor: TensorProto, found: int, needed: int, unit: str = "bytes") -> None:
+    if found != needed:
+        raise OnnxInitError(
+            f"Tensor {tensor.name!r} holds {found} {unit}, but its shape {tensor.dims} needs {needed}. "
+            "The file is damaged: download or export it again."
+        )
+
+
+def _external(model: Model, tensor: TensorProto, path: Path | None) -> Readable:
+    needed, where = nbytes_of(tensor), notes(tensor)
+    if path is None:
+        return Absent(tensor.name, needed)
+    offset, length = where.get("offset") or "0", where.get("length") or str(needed)
+    if not (offset + length).isdecimal():
+        raise OnnxInitError(f"Tensor {tensor.name!r} has a bad offset or length in its data file. Export it again.")
+    _require_length(tensor, int(length) or needed, needed)
+    if int(offset) + needed > path.stat().st_size:
+        raise OnnxInitError(
+            f"Data file {where['location']!r} ends before tensor {tensor.name!r} does. Download it again."
+        )
+    model.data_files.add(path)
+    return FileRange(path, int(offset), needed)
+
+
+def _adopt_inline(model: Model, tensor: TensorProto, unclaimed: dict[int, range]) -> None:
+    """Check the length of a tensor that the model file holds, and give it a source if it is large or weightless."""
+    del tensor.external_data[:]
+    needed = nbytes_of(tensor)
+    home = "raw_data" if tensor.HasField("raw_data") else helper.tensor_dtype_to_field(tensor.data_type)
+    values = getattr(tensor, home)
+    if needed and not values and WEIGHTLESS in tensor.doc_string:
+        model.assign(tensor, Absent(tensor.name, needed))
+    elif home in wire.PAYLOAD_FIELDS:
+        data = values if home == "raw_data" else np.asarray(values, _TYPED[home]).tobytes()
+        number = wire.token_number(data)
+        source: Readable = InMemory(data)
+        if model.path and number in unclaimed:
+            span = unclaimed.pop(number)
+            source = FileRange(model.path, span.start, len(span))
+        _require_length(tensor, source.nbytes, needed)
+        if needed >= wire.LARGE_BYTES:
+            model.assign(tensor, source, home)
+    else:
+        packed = bits_of(tensor.data_type) in (2, 4) and dtype_of(tensor.data_type).itemsize == 1
+        _require_length(tensor, len(values), needed if packed else math.prod(tensor.dims), "values")

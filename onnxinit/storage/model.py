@@ -1,0 +1,80 @@
+"""A model in memory: its proto without the large payloads, and a source for each of them.
+
+A tensor whose payload is elsewhere has the external location `#N`, where N is its source's number. onnx's checker
+and shape inference accept that form, and it survives any copy of the proto. Further `external_data` entries
+remember how the tensor was stored, and the writer removes them all.
+"""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto
+
+from onnxinit.storage.sources import Absent, Source, whole
+from onnxinit.storage.tensors import DATA_FIELDS
+from onnxinit.storage.wire import LARGE_BYTES
+
+HOME = "home"  # the payload field that the values go to, or DATA_FILE
+DATA_FILE = "file"
+EXPLICIT = "explicit"  # present if `data_location` was spelled out, as onnx.load leaves it
+
+
+@dataclass
+class Model:
+    proto: ModelProto
+    path: Path | None = None
+    sources: list[Source] = field(default_factory=list)
+    data_files: set[Path] = field(default_factory=set)
+
+    @property
+    def files(self) -> list[Path]:
+        return [*filter(None, [self.path]), *sorted(self.data_files)]
+
+    @property
+    def weightless(self) -> bool:
+        """Whether it came without some of its values."""
+        return any(isinstance(source, Absent) for source in self.sources)
+
+    def copy(self, proto: ModelProto | None = None) -> "Model":
+        """Return an independent model with this one's sources, around its own proto or one derived from it."""
+        if proto is None:
+            proto = ModelProto()
+            proto.CopyFrom(self.proto)
+        return replace(self, proto=proto, sources=self.sources.copy())
+
+    def source(self, tensor: TensorProto) -> Source | None:
+        """Return where the tensor's values are, or None if they are in the proto."""
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return None
+        return self.sources[int(tensor.external_data[0].value[1:])]
+
+    def assign(self, tensor: TensorProto, source: Source, home: str | None = None) -> None:
+        """Replace a tensor's values. It stays in the model file or a data file, as it was, unless `home` is given."""
+        home = home or (DATA_FILE if notes(tensor).get(HOME) == DATA_FILE else "raw_data")
+        clear(tensor)
+        explicit = tensor.HasField("data_location")
+        if source.nbytes >= LARGE_BYTES or isinstance(source, Absent):
+            tensor.data_location = TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value=f"#{len(self.sources)}")
+            self.sources.append(source)
+        else:
+            tensor.raw_data = whole(source)
+            if home != DATA_FILE:
+                return
+        tensor.external_data.add(key=HOME, value=home)
+        if explicit:
+            tensor.external_data.add(key=EXPLICIT)
+
+
+def notes(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def clear(tensor: TensorProto) -> None:
+    """Remove a tensor's values and every pointer to them."""
+    if EXPLICIT in notes(tensor):
+        tensor.data_location = TensorProto.DEFAULT
+    elif tensor.data_location == TensorProto.EXTERNAL:
+        tensor.ClearField("data_location")
+    for name in (*DATA_FIELDS, "external_data"):
+        tensor.ClearField(name)

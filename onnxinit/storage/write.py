@@ -1,0 +1,152 @@
+"""Lay a model out in files, and stream its sources into them on all cores."""
+
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto
+
+from onnxinit.errors import OnnxInitError
+from onnxinit.storage import paths, wire
+from onnxinit.storage.load import MAX_FILE_BYTES
+from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
+from onnxinit.storage.sources import FileRange, InMemory, Source, whole
+from onnxinit.storage.tensors import tensors
+
+Progress = Callable[[int, int], None]  # bytes written, bytes in all
+Layout = list[tuple[int, Source]]  # each source with its offset in the file
+
+PAGE_BYTES = 4096  # the alignment that the ONNX specification advises, so that a runtime can map the data
+MAX_WORKERS = 16  # each holds a few chunks; more would outrun any disk and break the memory promise
+
+
+def write(model: Model, path: Path, external: bool = False, progress: Progress | None = None) -> bool:
+    """Write the model, and say whether it has a data file. Tensors go where they were, if they fit."""
+    proto, data_path = model.copy().proto, paths.data_path(path)
+    linked = [(tensor, model.source(tensor)) for tensor in tensors(proto) if tensor.external_data]
+    inline_bytes = sum(source.nbytes for tensor, source in linked if source and notes(tensor)[HOME] != DATA_FILE)
+    # A link is longer than the tags and lengths that replace it, so this sum errs on the safe side.
+    external = external or inline_bytes + proto.ByteSize() > MAX_FILE_BYTES
+    inline: list[Source] = []
+    data: Layout = []
+    for tensor, found in linked:
+        source, home = found or InMemory(tensor.raw_data), notes(tensor)[HOME]
+        clear(tensor)
+        if external or home == DATA_FILE:
+            _point(tensor, data_path.name, _append(data, source), source.nbytes)
+        else:
+            tensor.MergeFromString(wire.field(home, wire.token(len(inline))))
+            inline.append(source)
+    layout: Layout = []
+    for piece in wire.splice(proto.SerializeToString(), inline, lambda source: source.nbytes):
+        layout.append((_end(layout), InMemory(piece) if isinstance(piece, bytes) else piece))
+    _stream({path: layout, data_path: data} if data else {path: layout}, progress)
+    return bool(data)
+
+
+def to_proto(model: Model) -> ModelProto:
+    """Return the model with all of its values in the proto."""
+    proto = model.copy().proto
+    for tensor in tensors(proto):
+        if tensor.external_data:
+            source, home = model.source(tensor) or InMemory(tensor.raw_data), notes(tensor)[HOME]
+            clear(tensor)
+            if home in ("raw_data", DATA_FILE):
+                tensor.raw_data = whole(source)
+            else:
+                tensor.MergeFromString(wire.field(home, whole(source)))
+    return proto
+
+
+def point_at_files(model: Model, scratch: Path) -> Path:
+    """Make the proto's links real external data, and return the folder that they are relative to.
+
+    Values that are all in files already stay there. Otherwise they are written to the scratch folder.
+    """
+    linked = [(tensor, source) for tensor in tensors(model.proto) if (source := model.source(tensor))]
+    ranges = [source for _, source in linked if isinstance(source, FileRange)]
+    if len(ranges) < len(linked):
+        spill, layout = scratch / "values", Layout()
+        ranges = [FileRange(spill, _append(layout, source), source.nbytes) for _, source in linked]
+        _stream({spill: layout}, None)
+    real = {path: path.resolve() for path in {span.path for span in ranges}}
+    folder = Path(os.path.commonpath([path.parent for path in real.values()] or [scratch]))
+    locations = {path: resolved.relative_to(folder).as_posix() for path, resolved in real.items()}
+    for (tensor, _), span in zip(linked, ranges, strict=True):
+        clear(tensor)
+        _point(tensor, locations[span.path], span.offset_bytes, span.nbytes)
+    return folder
+
+
+def _end(layout: Layout) -> int:
+    return layout[-1][0] + layout[-1][1].nbytes if layout else 0
+
+
+def _append(layout: Layout, source: Source) -> int:
+    alignment = PAGE_BYTES if source.nbytes >= PAGE_BYTES else 16
+    layout.append((-(-_end(layout) // alignment) * alignment, source))
+    return layout[-1][0]
+
+
+def _point(tensor: TensorProto, location: str, offset_bytes: int, nbytes: int) -> None:
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset_bytes), ("length", nbytes)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _stream(files: dict[Path, Layout], progress: Progress | None) -> None:
+    total, free = sum(map(_end, files.values())), shutil.disk_usage(next(iter(files)).parent).free
+    if total > free:
+        raise OnnxInitError(
+            f"The output needs {total:,} bytes and its disk has {free:,} free. Make room, or change -o."
+        )
+    done = 0
+
+    def advance(nbytes: int) -> None:
+        nonlocal done
+        done += nbytes
+        if progress:
+            progress(done, total)
+
+    for path, layout in files.items():
+        with path.open("xb") as file:
+            file.truncate(_end(layout))
+        _fill(path, layout, advance)
+    advance(total - done)
+
+
+def _fill(path: Path, layout: Layout, advance: Callable[[int], None]) -> None:
+    """Write every chunk at its place. The calling thread works too, and Ctrl-C stops all after their chunk."""
+    jobs: Iterator[tuple[int, Source, int]] = (
+        (offset + start, source, index)
+        for offset, source in layout
+        for index, start in enumerate(range(0, source.nbytes, source.chunk_bytes))
+    )
+    lock, failures = threading.Lock(), list[BaseException]()
+
+    def work() -> None:
+        try:
+            with path.open("r+b") as file:
+                written = 0
+                while not failures:
+                    with lock:
+                        advance(written)
+                        job = next(jobs, None)
+                    if job is None:
+                        return
+                    file.seek(job[0])
+                    written = file.write(job[1].chunk(job[2]))
+        except BaseException as failure:
+            failures.append(failure)
+
+    workers = min(os.cpu_count() or 1, MAX_WORKERS, 1 + _end(layout) // InMemory.chunk_bytes)
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(workers - 1)]
+    for thread in threads:
+        thread.start()
+    work()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
