@@ -137,7 +137,7 @@ class Samples(quantization.CalibrationDataReader):
 
 
 def four_bit(source, path):
-    model = onnx.load(source)
+    model = onnx.version_converter.convert_version(onnx.load(source), 21)  # The quantizer would only relabel it.
     for node in [node for node in model.graph.node if node.op_type == "Gemm"]:  # The quantizer knows MatMul only.
         weight = next(tensor for tensor in model.graph.initializer if tensor.name == node.input[1])
         weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight).T, weight.name))
@@ -156,6 +156,9 @@ def static(form):
 def derived(base, convert):
     def make(path, perturbed):
         convert(build(path.parents[2], base, perturbed), path)
+        model = onnx.load(path)
+        model.graph.initializer.sort(key=lambda tensor: tensor.name)  # The quantizer's order varies from run to run.
+        onnx.save(model, path)
 
     return make
 

@@ -44,7 +44,8 @@ def row(pair, scratch, calibrate):
     audit = onnxinit.verify(outputs[0], sources[0]).audit
     verified = all(result.verification.status == "verified" for result in results)
     cells = [len(trained), audit.learned_tensors, len(audit.survivors), len(same), "n/a" if quantized else len(broken)]
-    print(f"| {pair.name} | {' | '.join(map(str, cells))} | {'yes' if identical else 'NO'} | {'yes' if verified else 'NO'} |")
+    cells += ["yes" if holds else "NO" for holds in (identical, verified)]
+    print(f"| {pair.name} | {' | '.join(map(str, cells))} |", flush=True)
     return identical and verified and not audit.survivors and (quantized or not broken)
 
 

@@ -52,8 +52,10 @@ class Quantization:
         for node in graph.nodes:
             if node.facts.coded or node.facts.codes_output:
                 self._read(node)
-            elif node.op == "Cast" and (value := node.input(0)) and value.stored and _is_narrow(value.stored):
-                self._follow(node, self._at(value), None)
+            elif node.op == "Cast" and (value := node.input(0)):
+                made = self._origins(value)[:1]
+                if made and made[0].stored and _is_narrow(made[0].stored):
+                    self._follow(node, self._at(made[0]), None)
         self.of_tensor = {codes.tensor: codes for codes in self.codes.values() if codes.tensor and codes.decoders}
         self.of_edge: dict[Edge, list[Codes]] = {}
         for codes in self.codes.values():
@@ -75,7 +77,9 @@ class Quantization:
 
     def layer_output(self, node: Node) -> Value | None:
         """Return what a layer with a stored weight writes, in real values."""
-        return self.real_output.get(node, node.output) if places.has_weight(node) else None
+        cast = next((reader for reader, _ in readers(node.output, 1) if reader.op == "Cast"), node)
+        scaled = self.real_output.get(node) or self.real_output.get(cast)
+        return scaled or node.output if places.has_weight(node) else None
 
     def _origins(self, value: Value) -> list[Value]:
         if value not in self._made_at:

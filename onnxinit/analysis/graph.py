@@ -56,7 +56,8 @@ class Node:
         own = self.proto.name or next(iter(self.proto.output), self.op)
         call, path = self.call, [own]
         while call:
-            call, path = call.caller, [call.proto.name or next(iter(call.proto.output), ""), *path]
+            path.insert(0, call.proto.name or next(iter(call.proto.output), ""))
+            call = call.caller
         return "/".join(map(str, path))
 
     @property

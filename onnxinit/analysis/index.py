@@ -80,6 +80,7 @@ class _Builder:
         _require_count(size(self.model.proto.graph, 0))
 
     def value(self, name: str) -> Value:
+        name = str(name)  # Protobuf returns bytes for a name that is not UTF-8.
         count = self.value_names[name] = self.value_names.get(name, 0) + 1
         return Value(name) if count == 1 else self.value(f"{name}~{count}")
 

@@ -95,9 +95,9 @@ class Judge:
             return f"a setting: {where(use)}"
         if not stored.is_float and stored not in self.quantization.of_tensor:
             return self._reason_to_keep_integers(stored, use)
-        if in_parameter_slot(use) and role is not Role.FACTOR:
-            if stored.size > 1 or all(hop.onward is None or _moves(hop) for hop in use.hops()):
-                return self._weight(stored) if role in DRAWN else None
+        only_moved = all(hop.onward is None or _moves(hop) for hop in use.hops())
+        if in_parameter_slot(use) and role is not Role.FACTOR and (stored.size > 1 or only_moved):
+            return self._weight(stored) if role in DRAWN else None
         if stored.size == 1:
             return "a short number or a closed form" if self._is_evident(stored, use) else None
         if adjoins_layer(use, stored.shape) and stored.is_vector:

@@ -25,7 +25,7 @@ def layout(node: Node, index: int, shape: Shape) -> Layout | None:
 
 
 def _dense(inputs: int, outputs: int, channel_axis: int | None, out_axis: int, stacked: int = 0) -> Layout:
-    return Layout(Fans(inputs, outputs, inputs, outputs), outputs, channel_axis, out_axis, stacked)
+    return Layout(Fans(inputs, outputs, outputs, inputs, outputs), outputs, channel_axis, out_axis, stacked)
 
 
 def _convolution(node: Node, index: int, shape: Shape) -> Layout | None:
@@ -40,7 +40,9 @@ def _convolution(node: Node, index: int, shape: Shape) -> Layout | None:
     outputs, inputs = (shape[1] * groups, max(shape[0] // groups, 1)) if transposed else shape[:2]
     fan_in, fan_out = inputs * kernel, outputs * kernel
     connected = (fan_in / stride, fan_out / groups) if transposed else (fan_in, fan_out / groups / stride)
-    return Layout(Fans(fan_in, fan_out, *connected), outputs, -1 if channels_last else 1 - len(shape), int(transposed))
+    return Layout(
+        Fans(fan_in, fan_out, outputs, *connected), outputs, -1 if channels_last else 1 - len(shape), int(transposed)
+    )
 
 
 def _matmul(node: Node, index: int, shape: Shape) -> Layout:
@@ -90,7 +92,7 @@ def _table(node: Node, index: int, shape: Shape) -> Layout:
     """An embedding is `(rows, width)`. One row feeds the output, so each value has one connection."""
     axis = node.attribute("axis", node.attribute("gather_axis", 0)) % len(shape)
     width = math.prod(shape) // shape[axis] * codes_per_value(node, index)
-    return Layout(Fans(width, shape[axis], 1, width), width, -1 if axis == 0 else None, axis)
+    return Layout(Fans(width, shape[axis], shape[axis], 1, width), width, -1 if axis == 0 else None, axis)
 
 
 def _linear_model(node: Node, index: int, shape: Shape) -> Layout:

@@ -26,10 +26,10 @@ def branch_ends(analysis: Analysis) -> set[Finding]:
         if len(given) == 2 and _is_sum(node):
             shortcut, branch = sorted(given, key=lambda value: depth.get(value, 0))
             for skip, deep in ((shortcut, branch), (branch, shortcut)):  # In `x + a(x) + b(x)`, b is no deeper.
-                if depth.get(deep, 0) > depth.get(skip, 0) or _is_sum(places.maker(skip)):
-                    if (end := _last_carrier(deep, carrier)) and _descends(deep, _sources(skip), depth):
-                        ends.add(end)
-                        break
+                deeper = depth.get(deep, 0) > depth.get(skip, 0) or _is_sum(places.maker(skip))
+                if deeper and (end := _last_carrier(deep, carrier)) and _descends(deep, _sources(skip), depth):
+                    ends.add(end)
+                    break
     return ends
 
 

@@ -1,6 +1,7 @@
 """The types and shapes of values: inferred by onnx when first needed, and estimated for stored ones when it cannot."""
 
 import math
+from contextlib import suppress
 from functools import cached_property
 
 from onnx import GraphProto, TypeProto, shape_inference
@@ -33,10 +34,8 @@ class Shapes:
     @cached_property
     def _types(self) -> dict[str, TypeProto]:
         flat = _Described(self.graph).build()
-        try:
+        with suppress(shape_inference.InferenceError, ValidationError, ValueError):  # The declared types remain.
             flat = shape_inference.infer_shapes(flat, data_prop=True)
-        except (shape_inference.InferenceError, ValidationError):
-            pass  # What the exporter declared is still there.
         graphs = [body for body, _ in bodies(flat) if isinstance(body, GraphProto)]
         return {info.name: info.type for graph in graphs for info in (*graph.input, *graph.output, *graph.value_info)}
 

@@ -26,7 +26,7 @@ MIN_FINGERPRINT_VALUES = 8  # fewer could agree by chance once rounded
 
 def telling_tensors(source: Analysis) -> list[Stored]:
     """The learned tensors whose presence would reveal something, which neutral fills and zero points do not."""
-    found = {}
+    found: dict[Stored, None] = {}
     for finding in source.findings:
         stored, role = finding.stored, finding.verdict.role
         if not finding.verdict.learned or stored.absent:

@@ -48,7 +48,7 @@ def fixed_table(stored: Stored, decode: Decode | None = None, few: int = FEW_VAL
             return "a mask"
         if plain and flat.size <= few:
             return "a few short numbers"
-        if (plain or (eps <= FLOAT32_EPS and _ratios(sample))) and (_regular(flat, levels) or _sorted(flat)):
+        if (plain or (eps <= FLOAT32_EPS and _ratios(sample))) and (_regular(table, levels) or _sorted(flat)):
             return "a mask" if len(levels) == 2 else "a regular grid"
         if table.ndim == 1:
             return _progression(flat, eps) or _window(flat, eps) or _waves(table[:, None], eps)
@@ -79,6 +79,8 @@ def _glance(stored: Stored, decode: Decode | None) -> bool:
         each = stored.size // stored.shape[0]
         if stored.read(0, min(each, SCREEN)).tobytes() == stored.read(each, each + min(each, SCREEN)).tobytes():
             return True
+    if rows < MIN_WAVE and set(stored.read(0, min(columns, SCREEN)).tolist()) <= {0, 1}:
+        return True
     if max(rows, columns) < MIN_WAVE or (len(stored.shape) > 3 and columns < MIN_WAVE):
         return False
     height, width = min(rows, SCREEN), min(columns, SCREEN)
@@ -100,7 +102,7 @@ def _nearly_wave(x: list[float]) -> bool:
 
 def _formula(table: Array, eps: float, shape: tuple[int, ...]) -> str | None:
     matrices = [table.reshape(-1, table.shape[-1]), table.reshape(len(table), -1)][: table.ndim - 1]
-    tests = (test(view, eps) for matrix in matrices for view in (matrix, matrix.T) for test in (_waves, _bands))
+    tests = (test(view, eps) for matrix in matrices for view in (matrix, matrix.T) for test in _MATRIX_TESTS)
     return next(filter(None, tests), None) or _one_kernel(table, shape)
 
 
@@ -112,16 +114,18 @@ def _without_repeats(table: Array) -> Array:
     return np.atleast_1d(table.squeeze())
 
 
-def _regular(flat: Array, levels: Array) -> bool:
-    """Whether the values compress far better in their order than shuffled. Pruned or clustered ones do not."""
-    ranks = np.searchsorted(levels, flat).astype(np.uint8 if len(levels) <= 256 else np.uint16)
-    shuffled = np.random.default_rng(0).permutation(ranks)
-    steps = np.diff(ranks, prepend=ranks[:1])
+def _regular(table: Array, levels: Array) -> bool:
+    """Whether the values are in bands, or compress far better in order than shuffled. Pruned or clustered ones do not."""
+    if table.ndim == 2 and min(table.shape) > 2 and (table[1:, 1:] == table[:-1, :-1]).all():
+        return True
+    ranks = np.searchsorted(levels, table).astype(np.uint8 if len(levels) <= 256 else np.uint16)
 
     def cost(codes: Array) -> int:
         return len(zlib.compress(codes.tobytes())) - len(zlib.compress(bytes(codes.nbytes)))
 
-    return min(cost(ranks), cost(steps)) <= 0.5 * cost(shuffled)
+    shuffled = cost(np.random.default_rng(0).permutation(ranks.ravel()))
+    orders = (order for run in (ranks.ravel(), ranks.T.ravel()) for order in (run, np.diff(run, prepend=run[:1])))
+    return any(cost(order) <= 0.5 * shuffled for order in orders)
 
 
 def _sorted(flat: Array) -> bool:
@@ -141,7 +145,7 @@ def _progression(flat: Array, eps: float) -> str | None:
     """Positions, rotary frequencies and ALiBi slopes, also when repeated or rescaled in part."""
     if len(flat) < 4:
         return None
-    run = flat[np.sort(np.unique(flat, return_index=True)[1])]
+    run = _first_occurrences(flat)
     steps = np.diff(run)
     if len(run) < (4 if eps <= FLOAT32_EPS else 8) or not ((steps > 0).all() or (steps < 0).all()):
         return None
@@ -188,6 +192,24 @@ def _waves(matrix: Array, eps: float) -> str | None:
     return "a table of ramps" if exact and eps <= FLOAT32_EPS else None
 
 
+def _wave_starts(matrix: Array, eps: float) -> str | None:
+    """Too few positions to show a wave: cos(n w) and sin(n w) from n = 0, for frequencies w that fall."""
+    if not 2 <= len(matrix) < MIN_WAVE or matrix.shape[1] < 4 or not np.isin(matrix[0], (0, 1)).all():
+        return None
+    is_cos, tolerance = matrix[0] == 1, len(matrix) ** 2 * max(eps, 1e-6)
+    turns = np.outer(np.arange(len(matrix)), np.where(is_cos, np.arccos(matrix[1]), np.arcsin(matrix[1])))
+    if not (abs(matrix - np.where(is_cos, np.cos(turns), np.sin(turns))) <= tolerance).all():
+        return None
+    runs = [np.diff(_first_occurrences(turns[1, part])) for part in (is_cos, ~is_cos) if part.any()]
+    return (
+        "a table of sinusoids" if all(len(run) > (len(matrix) == 2) * 3 and (run < 0).all() for run in runs) else None
+    )
+
+
+def _first_occurrences(flat: Array) -> Array:
+    return flat[np.sort(np.unique(flat, return_index=True)[1])]
+
+
 def _bands(matrix: Array, eps: float) -> str | None:
     """A mel filter bank: each row is one hill of non-negative values, and the hills go from left to right."""
     rows = matrix[matrix.any(axis=1)]
@@ -206,3 +228,6 @@ def _one_kernel(table: Array, shape: tuple[int, ...]) -> str | None:
     kernels = table.reshape(shape[0], -1)
     same = (kernels == kernels[0]).all() and (abs(kernels[0]) == abs(kernels[0, ::-1])).all()
     return "one symmetric kernel for every channel" if same and np.ptp(kernels[0]) > 0 else None
+
+
+_MATRIX_TESTS = (_waves, _wave_starts, _bands)

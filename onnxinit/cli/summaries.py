@@ -39,7 +39,12 @@ def _shape(shape: Sequence[int] | None) -> str:
 
 
 @singledispatch
-def summarize(result: list[records.Signal], verbose: bool) -> Blocks:
+def summarize(result: object, verbose: bool) -> Blocks:
+    raise NotImplementedError(type(result))
+
+
+@summarize.register(list)
+def _signals(result: list[records.Signal], verbose: bool) -> Blocks:
     for position, signal in enumerate(result):
         inputs = " ".join(f"{name}:{_shape(shape)}" for name, shape in signal.input_shapes.items())
         yield from [""] * bool(position)
@@ -146,14 +151,23 @@ def _rule(rule: Rule) -> str:
 def _tensor_table(tensors: Sequence[records.TensorReport], spreads: bool) -> Table:
     def becomes(tensor: records.TensorReport) -> str:
         if tensor.std:
-            return f"{tensor.action}, {f'{number(tensor.mean)} with ' * bool(tensor.mean)}std {number(tensor.std)}"
+            around = f" around {number(tensor.mean)}" if tensor.mean else ""
+            return f"{tensor.action}, std {number(tensor.std)}{around}"
         return tensor.action if tensor.mean is None else f"{tensor.action} to {number(tensor.mean)}"
 
     rows = [
-        (each.name, _shape(each.shape), each.dtype, each.role, f"{each.fan_in:g}/{each.fan_out:g}" if each.fan_in else "",
-         *[number(each.spread)] * spreads, becomes(each), f"{each.reason}{f' ({each.layer})' * bool(each.layer)}")
+        (
+            each.name,
+            _shape(each.shape),
+            each.dtype,
+            each.role,
+            f"{each.fan_in:.9g}/{each.fan_out:.9g}" if each.fan_in else "",
+            *[number(each.spread)] * spreads,
+            becomes(each),
+            f"{each.reason} ({each.layer})" if each.layer else each.reason,
+        )
         for each in tensors
-    ]  # fmt: skip
+    ]
     return Table(("tensor", "shape", "type", "role", "fans>", *["spread>"] * spreads, "verdict", "reason"), rows)
 
 

@@ -97,11 +97,12 @@ class Encoded:
 def _pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     """Pack codes of under a byte, the first in the lowest bits, as ONNX does."""
     if 8 % bits:
-        return np.packbits(np.unpackbits(codes[:, None], axis=1, count=bits, bitorder="little"), bitorder="little")
+        spread = np.unpackbits(codes[:, None], axis=1, count=bits, bitorder="little")
+        return np.packbits(spread, bitorder="little")
     each = 8 // bits
     codes = np.concatenate([codes, np.zeros(-len(codes) % each, np.uint8)]) & np.uint8(2**bits - 1)
     words = codes.view(f"<u{each}")
-    packed = words.copy()
+    packed: NDArray[Any] = words.copy()
     for place in range(1, each):
         packed |= words >> place * (8 - bits)
     return packed.astype(np.uint8)

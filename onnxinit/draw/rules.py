@@ -29,6 +29,7 @@ class Fans(NamedTuple):
 
     fan_in: int
     fan_out: int
+    outputs: int  # with fan_in, the sides of the weight as a matrix
     connected_in: float  # the mean number of inputs that feed one output
     connected_out: float  # the mean number of outputs that one input feeds
 
@@ -45,11 +46,12 @@ class Rule:
     scheme: str | None = None
 
     def fans(self, fans: Fans) -> tuple[float, float]:
-        return fans[:2] if self.fan_rule == "shape" else fans[2:]
+        return fans[:2] if self.fan_rule == "shape" else fans[3:]
 
     def std(self, fans: Fans, slope: float = 0) -> float:
         fan_in, fan_out = self.fans(fans)
-        factors = {"in": fan_in, "out": fan_out, "avg": (fan_in + fan_out) / 2, "max": max(fan_in, fan_out)}
+        longer_side = max(fans.fan_in, fans.outputs)
+        factors = {"in": fan_in, "out": fan_out, "avg": (fan_in + fan_out) / 2, "max": longer_side}
         variance = self.magnitude / factors[self.factor_type] / (1 + slope * slope if self.follows_slope else 1)
         return math.sqrt(variance / 3 if self.rnd_type == "uniform" else variance)
 

@@ -4,17 +4,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
-from onnx import helper
-
 from onnxinit.analysis.findings import Analysis
-from onnxinit.analysis.graph import Graph
+from onnxinit.analysis.graph import Graph, Value
 from onnxinit.analysis.index import index
 from onnxinit.analysis.survivors import find_survivors, telling_tensors
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.records import Audit, VerifyResult
 from onnxinit.runtime import outputs as measure
 from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Inputs, InputShapes, given
+from onnxinit.runtime.given import Inputs, InputShapes, dtype, given
 from onnxinit.runtime.session import choose_gpu
 from onnxinit.runtime.verify import Run, Runner, judge_health
 from onnxinit.runtime.verify import verify as verify_run
@@ -46,7 +44,8 @@ def verify(
     if require_fresh and audit:
         require_no_survivors(audit)
     with ExitStack() as stack:
-        subject, source = Runner(graph.model, gpu, stack), original and Runner(original.graph.model, gpu, stack)
+        subject = Runner(graph.model, gpu, stack)
+        source = Runner(original.graph.model, gpu, stack) if original else None
         try:
             run = verify_run(subject, source, feeder)
             judge_health(subject, feeder, run)
@@ -80,16 +79,23 @@ def _audit(graph: Graph, original: Analysis) -> Audit:
 
 def _interface_changes(new: Graph, old: Graph) -> Iterator[str]:
     for kind, *sides in (("input", new.feeds, old.feeds), ("output", new.main.outputs, old.main.outputs)):
-        now, before = ({value.name: value.declared for value in side} for side in sides)
+        now, before = ({value.name: _spelled(value) for value in side} for side in sides)
         yield from (f"{kind} {name!r} is gone" for name in before if name not in now)
         for name, declared in now.items():
             if name not in before:
                 yield f"{kind} {name!r} is new"
-            elif declared != (was := before[name]):
-                first, second = (helper.printable_type(each) if each else "untyped" for each in (was, declared))
-                yield f"{kind} {name!r} was {first} and is {second}"
+            elif declared != before[name]:
+                yield f"{kind} {name!r} was {before[name]} and is {declared}"
         if now.keys() == before.keys() and list(now) != list(before):
             yield f"the {kind}s are in another order"
+
+
+def _spelled(value: Value) -> str:
+    if value.declared is None or (element := dtype(value)) is None:
+        return " ".join(str(value.declared).split())
+    dims = value.declared.tensor_type.shape.dim
+    sizes = [str(dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?") for dim in dims]
+    return f"{element.name}[{','.join(sizes)}]"
 
 
 def _compare_with_cpu(run: Run, subject: Runner, on_cpu: Runner) -> None:

@@ -1,5 +1,7 @@
 """Changes to a graph's structure: new initializers, and a copy of a tensor for readers that disagree."""
 
+from itertools import pairwise
+
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxinit.analysis.findings import Finding
@@ -53,7 +55,7 @@ class Editor:
         for path in finding.copy_at:
             reader, feed = path[-1].node, name
             assert reader
-            for hop, following in zip(path, path[1:], strict=False):
+            for hop, following in pairwise(path):
                 assert hop.node and following.node
                 feed = self._repeat(
                     hop.node, hop.slot, feed, hop.node.outputs.index(following.node.inputs[following.slot]), reader

@@ -151,6 +151,6 @@ def _require_representable(stored: Stored, draw: Draw) -> None:
         too_small = 0 < draw.std < float(info.smallest_subnormal)
         if too_small or abs(draw.mean) + _WIDEST_DRAW * draw.std > float(info.max):
             raise OnnxInitError(
-                f"{stored.name!r} is {stored.dtype.name}, which cannot hold values near {abs(draw.mean) + draw.std:.2g}. "
-                "Change --magnitude, --slope or --jitter."
+                f"{stored.name!r} is {stored.dtype.name}, which cannot hold values near "
+                f"{abs(draw.mean) + draw.std:.2g}. Change --magnitude, --slope or --jitter."
             )

@@ -86,7 +86,7 @@ def report(plan: Plan, replaced: Action | None = None) -> tuple[TensorReport, ..
     rows = []
     for finding in plan.prepared.analysis.findings:
         stored, verdict, draw = finding.stored, finding.verdict, plan.draws.get(finding)
-        action: Action = replaced or ("drawn" if draw and draw.std and not verdict.role in _JITTERED else "reset")
+        action: Action = replaced or ("drawn" if draw and draw.std and verdict.role not in _JITTERED else "reset")
         reason = plan.reasons.get(finding, verdict.reason)
         if refusal := plan.prepared.refusal(finding):
             action, reason = "refused", refusal

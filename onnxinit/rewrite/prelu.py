@@ -19,7 +19,7 @@ from onnxinit.rewrite.choice import Choice
 from onnxinit.rewrite.edit import Editor
 from onnxinit.storage.tensors import bits_of, dtype_of
 
-_OPSETS = {  # at which ONNX Runtime has a PRelu wherever it has a Relu
+_OPSETS: dict[int, range] = {  # at which ONNX Runtime has a PRelu wherever it has a Relu
     TensorProto.FLOAT: range(7, 999),
     TensorProto.FLOAT16: range(7, 999),
     TensorProto.BFLOAT16: range(16, 999),

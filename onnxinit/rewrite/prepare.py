@@ -79,11 +79,9 @@ def prepare(model: Model, choice: Choice) -> Prepared:
     touched = {finding.stored for finding in chosen}
     if copies := [finding for finding in analysis.findings if finding.copy_at and finding.stored in touched]:
         editor = Editor(analysis.graph)
-        names = {finding.stored.name: [] for finding in copies}  # type: dict[str, list[str]]
-        for finding in copies:
-            names[finding.stored.name].append(editor.split(finding))
+        copied_from = {editor.split(finding): finding.stored.name for finding in copies}
         analysis = analyse()
-        chosen = _choose(analysis, choice, {copy: name for name, made in names.items() for copy in made})
+        chosen = _choose(analysis, choice, copied_from)
     choice.require_used("`onnxinit inspect` lists the tensors, each with its layer.")
     requantized = _follow_codes(analysis, chosen)
     ties = {key: Tie(*tie) for key, tie in stripped.get("ties", {}).items()} if stripped else {}

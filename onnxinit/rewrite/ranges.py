@@ -6,7 +6,7 @@ from onnx import GraphProto
 
 from onnxinit.analysis import places
 from onnxinit.analysis.codes import Codes, is_one_sided
-from onnxinit.analysis.graph import Node, Value, scalar
+from onnxinit.analysis.graph import Node, Value
 from onnxinit.analysis.operators import Kind, Role
 from onnxinit.rewrite.plan import Plan
 from onnxinit.runtime.feeds import Feeder
@@ -29,33 +29,33 @@ def _is_bounded(codes: Codes) -> bool:
 def estimate_ranges(plan: Plan) -> dict[Codes, float]:
     """Follow the RMS that the rule implies through the graph, from inputs of RMS 1."""
     activations = _activations(plan)
-    gains: dict[Node | None, float] = {}
-    for finding, draw in plan.draws.items() if activations else ():
+    if not activations:
+        return {}
+    gains: dict[Node, float] = {}
+    for finding, draw in plan.draws.items():
         if finding.verdict.layout and draw.std:
             gains |= dict.fromkeys(finding.readers, draw.std * math.sqrt(finding.verdict.layout.fans.connected_in))
+    rectifying = {codes.value for codes in activations if is_one_sided(codes)}
     sizes: dict[Value | None, float] = {}
-    for node in plan.prepared.analysis.graph.nodes if activations else ():
-        given, op = (
-            [sizes.get(value, 1.0) for value in places.activations(node)] or [1.0],
-            node.facts.as_float or node.op,
-        )
-        if node.facts.kind is Kind.NORM or op in _WITHIN_ONE or (op == "Div" and len(given) > 1):
-            size = 1.0
-        elif node.facts.role(0) is Role.ADDEND:
-            size = math.hypot(*given)
-        elif op == "Mul":
-            size = math.prod(given) * math.prod(abs(scalar(value) or 1) for value in node.operands())
-        else:
-            size = max(given) * gains.get(node, 1)
-        codes = plan.prepared.analysis.quantization.codes.get(node.output) if node.output else None
-        folded = (
-            codes is not None and is_one_sided(codes) and (maker := places.maker(codes.value)) and maker.op != "Relu"
-        )
-        rectified = op == "Relu" or (
-            folded and any(node is made for made in (maker, *(r for r, _ in maker.output.readers)))
-        )  # type: ignore[union-attr]
-        sizes |= dict.fromkeys(node.outputs, min(max(size / math.sqrt(2) if rectified else size, 1e-30), 1e30))
+    positive: set[Value | None] = set()
+    for node in plan.prepared.analysis.graph.nodes:
+        given = places.activations(node)
+        size = _combined(node, [sizes.get(value, 1) for value in given] or [1]) * gains.get(node, 1)
+        is_positive = positive.issuperset(given) and (node.op == "Relu" or node.facts.kind in (Kind.MOVE, Kind.POOL))
+        if not is_positive and (node.op == "Relu" or node.output in rectifying):
+            size, is_positive = size / math.sqrt(2), True
+        sizes |= dict.fromkeys(node.outputs, min(max(size, 1e-30), 1e30))
+        positive.update(node.outputs if is_positive else ())
     return {codes: 1 if _is_bounded(codes) else ESTIMATED_PEAK * sizes.get(codes.value, 1) for codes in activations}
+
+
+def _combined(node: Node, sizes: list[float]) -> float:
+    op = node.facts.as_float or node.op
+    if node.facts.kind is Kind.NORM or op in _WITHIN_ONE or (op == "Div" and len(sizes) > 1):
+        return 1
+    if node.facts.role(0) is Role.ADDEND:
+        return math.hypot(*sizes)
+    return math.prod(sizes) if op == "Mul" else max(sizes)
 
 
 class _RangeProbe(Probe):

@@ -25,13 +25,13 @@ def scrub(model: ModelProto) -> Scrubbed:
             removed += 1
         elif part.doc_string:
             remaining[f"{kind} doc_string"] += 1
-        entries = getattr(part, "metadata_props", ())
+        entries = getattr(part, "metadata_props", [])
         for position in reversed(range(len(entries))):
             key = str(entries[position].key)
             if key.startswith("onnxinit"):
                 continue
             if _SOURCE_KEYS.search(key) or _is_private(entries[position].value):
-                del entries[position]  # type: ignore[misc]
+                del entries[position]
                 removed += 1
             else:
                 remaining[f"{kind} metadata {key}"] += 1

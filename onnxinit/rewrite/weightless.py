@@ -2,7 +2,7 @@
 
 import re
 
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from onnxinit.analysis.stored import Stored
 from onnxinit.rewrite import recipe
@@ -41,7 +41,8 @@ def strip(prepared: Prepared) -> None:
 def unmark(model: Model) -> int:
     """Take the marks off, and return how many tensors were marked as 2:4 sparse."""
     recipe.forget(model.proto, recipe.STRIP)
-    parts = [(model.proto, _MODEL_MARK), *((tensor, _TENSOR_MARK) for tensor in tensors(model.proto))]
+    parts: list[tuple[ModelProto | TensorProto, re.Pattern[str]]] = [(model.proto, _MODEL_MARK)]
+    parts += ((tensor, _TENSOR_MARK) for tensor in tensors(model.proto))
     sparse = 0
     for part, mark in parts:
         if isinstance(part.doc_string, str) and WEIGHTLESS in part.doc_string:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxinit.analysis import places
-from onnxinit.analysis.graph import Graph, Node, Value, moved_from, origin, readers, scalar
+from onnxinit.analysis.graph import Graph, Node, Value, origin, readers, scalar
 from onnxinit.analysis.operators import Kind, Role
 from onnxinit.analysis.shapes import shape_of
 from onnxinit.analysis.stored import Array
@@ -22,6 +22,8 @@ SIZES = (32, 64, 224, 1, 8, 512)  # for dynamic axes, in the order tried
 AUDIO_SIZE = 16000  # tried last, where there is one such axis
 REALISTIC_IMAGE = 224  # A scale measured on a tiny image is mostly that of its padding.
 _PAST_SLOTS = {"Attention": (4, 5), "MultiHeadAttention": (6, 7), "GroupQueryAttention": (3, 4), "QAttention": (8,)}
+_TABLE_SLOTS = {op: {1: 0} for op in ("Gather", "GatherBlockQuantized", "TorchEmbedding")}  # indices -> table
+_TABLE_SLOTS |= {f"{prefix}EmbedLayerNormalization": {0: 2, 1: 4} for prefix in ("", "Q")}
 _MASK, _LENGTH = re.compile("mask", re.IGNORECASE), re.compile(r"len(gth)?s?(\b|_)", re.IGNORECASE)
 _BATCH = re.compile(r"batch|^[nb]$", re.IGNORECASE)
 
@@ -41,7 +43,8 @@ class Feeder:
             value = given.values.get(feed.name)
             shape = value.shape if value is not None and value.ndim else given.shapes.get(feed.name, ())
             self.known |= {name: size for name, size in zip(_axis_names(feed), shape, strict=False) if name}
-        self.batch_names = {names[0] for feed in graph.feeds if len(names := _axis_names(feed)) > 1}
+        axes = [names for feed in graph.feeds if len(names := _axis_names(feed)) > 1]
+        self.batch_names = {names[0] for names in axes}
 
     def guesses(self, batch: int = 1, realistic: bool = False) -> Iterator[Guess]:
         """Yield the guesses to try, leaving out those that give the same shapes."""
@@ -50,7 +53,7 @@ class Feeder:
         )
         sizes = (REALISTIC_IMAGE, *SIZES) if realistic and is_image else SIZES
         plain = [Guess(sizes[0], batch), *(Guess(size) for size in sizes), Guess(1, past=True), Guess(AUDIO_SIZE)]
-        seen = set()
+        seen: set[object] = set()
         for guess in (*plain, *(guess._replace(positive=True) for guess in plain[1:3])):
             shapes = tuple(self._shape(feed, guess) for feed in self.graph.feeds)
             too_long = any(shape.count(AUDIO_SIZE) > 1 for shape in shapes) and guess.size == AUDIO_SIZE
@@ -99,15 +102,17 @@ class Feeder:
             _shape_for_layer(feed, len(declared)),
         )
         sizes = []
-        for axis, size in enumerate(declared):
-            name = names[axis] if names else ""
+        for axis, (size, name) in enumerate(zip(declared, names or [""] * len(declared), strict=True)):
             if size is None:
-                is_batch = (axis == 0 and (len(declared) > 1 or not name or _is_length(feed))) or _BATCH.search(name)
-                is_batch = is_batch or (name and name in self.batch_names) or (axis == 1 and _is_state(feed))
-                fallback = 0 if axis == past and not guess.past else guess.batch if is_batch else guess.size
-                size = self.known.get(name, widths[axis] or fallback)
+                free = guess.batch if self._is_batch(feed, axis, name, len(declared)) else guess.size
+                size = self.known.get(name, 0 if axis == past and not guess.past else widths[axis] or free)
             sizes.append(size)
         return tuple(sizes)
+
+    def _is_batch(self, feed: Value, axis: int, name: str, rank: int) -> bool:
+        if _BATCH.search(name) or (name and name in self.batch_names):
+            return True
+        return (rank > 1 or _is_length(feed)) if axis == 0 else axis == 1 and _is_state(feed)
 
 
 def _axis_names(feed: Value) -> list[str]:
@@ -154,21 +159,20 @@ def _is_length(feed: Value) -> bool:
 
 
 def _past_axis(feed: Value, rank: int) -> int | None:
-    """A key-value cache is joined to computed values along one axis, or goes to an attention operator's past."""
+    """A key-value cache is joined to computed values and handed back, or goes to an attention operator's past."""
     for node, slot in _near(feed) if rank >= 3 else ():
         if slot in _PAST_SLOTS.get(node.op, ()):
             return rank - 2
-        if node.op == "Concat" and slot == 0 and len(node.inputs) == 2 and (new := node.inputs[1]) and new.producer:
-            joined = [
-                node.output,
-                *(reader.output for reader in places.downstream(node.output, lambda reader: reader.link)),
-            ]
-            if (
-                any(value and value.is_output and node.output in moved_from(value) for value in joined)
-                or node.scope.parent
-            ):
-                return int(node.attribute("axis", 0)) % rank
+        if node.op == "Concat" and slot == 0 and len(node.inputs) == 2 and _is_handed_back(node):
+            return int(node.attribute("axis", 0)) % rank
     return None
+
+
+def _is_handed_back(concat: Node) -> bool:
+    new = concat.inputs[1]
+    after = [concat, *places.downstream(concat.output, lambda reader: reader.facts.kind is Kind.MOVE)]
+    outputs = (node.output for node in after if node.facts.kind is Kind.MOVE)
+    return bool(new and new.producer and not new.static) and any(value and value.is_output for value in outputs)
 
 
 def _shape_for_layer(feed: Value, rank: int | None = None) -> tuple[int | None, ...]:
@@ -186,11 +190,7 @@ def _index_limit(feed: Value) -> int | None:
     """The number of rows of the smallest table that the input indexes."""
     limits = []
     for node, slot in _near(feed):
-        table = origin(node.input(slot + 2 if "EmbedLayerNorm" in node.op and slot == 0 else 0))
-        if "EmbedLayerNorm" in node.op and slot == 1:
-            table = origin(node.input(4))
-        elif not ("EmbedLayerNorm" in node.op and slot == 0) and not (node.op.startswith("Gather") and slot == 1):
-            continue
+        table = origin(node.input(_TABLE_SLOTS.get(node.op, {}).get(slot)))
         if table and table.shape:
             limits.append(table.shape[node.attribute("axis", 0) % len(table.shape)])
     return min(limits, default=None)

@@ -9,7 +9,7 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from onnxinit.analysis.codes import Codes, Quantization, is_one_sided
 from onnxinit.analysis.flat import Flattener, names
 from onnxinit.analysis.graph import Graph, Node, Value
-from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.operators import LOOKUP, Kind, Role
 
 WIDENED = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype"}
@@ -47,24 +47,28 @@ class Lowered(Flattener):
     def node(self, node: Node, into: GraphProto) -> None:
         inputs, outputs = [self._widened(value, into) for value in node.inputs], names(node.outputs)
         codes = self.quantization.codes.get(node.output) if node.output and node.facts.codes_output else None
-        lowered = bool(node.facts.as_float) and (
-            _is_lowered(codes) if codes else all(map(self._is_real, node.operands()))
-        )
+        lowered = node.facts.as_float and (_is_lowered(codes) if codes else all(map(self._is_real, node.operands())))
         fill = node.attribute("value") if node.op == "ConstantOfShape" else None
         cast = fill is not None and fill.data_type in WIDENED
         rectified = lowered and codes is not None and is_one_sided(codes)
-        renamed = bool(node.output) and (cast or rectified or self.rewrites(node))
+        looked_up = node.facts is LOOKUP and node.output is not None and self._is_real(node.output)
+        renamed = node.output and (cast or rectified or looked_up or self.rewrites(node))
         if renamed:
             outputs[0] = self.fresh()
         proto = self._as_float(node, into, inputs, outputs) if lowered else self.copy(node, into, inputs, outputs)
         for attribute in proto.attribute:
             if attribute.name in _TYPE_ATTRIBUTES and attribute.i in WIDENED:
                 attribute.i = TensorProto.FLOAT
-        if node.output:
-            raw = self.op(into, "Cast", outputs[0], to=TensorProto.FLOAT) if cast else outputs[0]
-            real = self.computed(node, inputs[0] if node.op == "QuantizeLinear" and not lowered else raw, into)
-            if renamed:
-                self.op(into, "Relu" if rectified else "Identity", real, output=node.output.name)
+        if not node.output:
+            return
+        real = inputs[0] if node.op == "QuantizeLinear" and not lowered else outputs[0]
+        if cast:
+            real = self.op(into, "Cast", real, to=TensorProto.FLOAT)
+        elif looked_up:
+            real = self._decoded(into, real, *self.quantization.made_of(node.output)[0].decoders[0])
+        real = self.computed(node, real, into)
+        if renamed:
+            self.op(into, "Relu" if rectified else "Identity", real, output=node.output.name)
 
     def _widened(self, value: Value | None, into: GraphProto) -> str:
         if value and value.stored and value.stored.data_type in WIDENED:
@@ -72,9 +76,22 @@ class Lowered(Flattener):
         return value.name if value else ""
 
     def _is_real(self, value: Value) -> bool:
-        """Whether these codes have become real values here."""
+        """Whether these codes have become real values here, as a table's do once their rows are looked up."""
         made = self.quantization.made_of(value)
-        return bool(made) and all(map(_is_lowered, made))
+        return bool(made) and all(_is_lowered(codes, looked_up=not value.static) for codes in made)
+
+    def _decoded(self, into: GraphProto, name: str, decoder: Node, slot: int) -> str:
+        """Dequantize in arithmetic, which has per-channel scales at every opset."""
+        value, layout = decoder.inputs[slot], decoder.facts.layout
+        by_row = layout == "conv" or (slot and decoder.attribute("transB"))
+        trailing = len(value.stored.shape) - 1 if by_row and value and value.stored else 0
+        real = self.op(into, "Cast", name, to=TensorProto.FLOAT)
+        for op, given in zip(("Sub", "Mul"), map(decoder.input, decoder.facts.coded[slot][::-1]), strict=True):
+            if given:
+                part = self.op(into, "Cast", given.name, to=TensorProto.FLOAT)
+                shape = self.constant(into, [-1] + [1] * trailing, np.int64)
+                real = self.op(into, op, real, self.op(into, "Reshape", part, shape) if trailing else part)
+        return real
 
     def _as_float(self, node: Node, into: GraphProto, inputs: list[str], outputs: list[str]) -> NodeProto:
         real = []
@@ -83,16 +100,8 @@ class Lowered(Flattener):
             if not value or role is Role.CODING:
                 continue
             if slot in node.facts.coded and not self._is_real(value):
-                scale, point = node.facts.coded[slot]
-                rank = len(value.stored.shape) if value.stored else 0
-                along_rows = role is Role.WEIGHT and (node.facts.layout == "conv" or node.attribute("transB"))
-                shape = self.constant(into, [-1] + [1] * (rank - 1) * bool(along_rows), np.int64)
-                codes = self.op(into, "Cast", inputs[slot], to=TensorProto.FLOAT)
-                if node.input(point):
-                    zero = self.op(into, "Cast", inputs[point], to=TensorProto.FLOAT)
-                    codes = self.op(into, "Sub", codes, self.op(into, "Reshape", zero, shape))
-                real.append(self.op(into, "Mul", codes, self.op(into, "Reshape", inputs[scale or 0], shape)))
-            elif role is Role.BIAS and node.facts.kind is Kind.LAYER:
+                real.append(self._decoded(into, inputs[slot], node, slot))
+            elif role is Role.BIAS:
                 unit = self.op(into, "Mul", inputs[1], inputs[4])
                 real.append(self.op(into, "Mul", self.op(into, "Cast", inputs[slot], to=TensorProto.FLOAT), unit))
             else:
@@ -103,6 +112,7 @@ class Lowered(Flattener):
         return proto
 
 
-def _is_lowered(codes: Codes) -> bool:
+def _is_lowered(codes: Codes, looked_up: bool = False) -> bool:
     """Codes stay codes if they are stored or fed, or go to an operator that takes nothing else."""
-    return codes.quantizer is not None and all(node.facts.as_float for node, _ in codes.decoders)
+    computed = codes.quantizer is not None or (looked_up and codes.tensor is not None)
+    return computed and all(node.facts.as_float for node, _ in codes.decoders)

@@ -1,0 +1,86 @@
+"""Reproduce He et al.'s 30-layer result on scikit-learn's digits, training from files that onnxinit wrote.
+
+Usage: python scripts/reproduce_he.py [FOLDER]
+
+Writes he_training.png and he_signal.png, by default to docs/, and prints the table in docs/schemes.md.
+Needs the `research` extra.
+"""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import onnx
+import torch
+from make_models import digits, export
+from matplotlib.figure import Figure
+from torch import nn
+
+import onnxinit
+from onnxinit.cli import plots
+
+SEEDS, STEPS, BATCH, EVERY = range(5), 500, 64, 25
+RULES = {"xavier": {}, "kaiming": {"kaiming": True}, "kaiming_prelu": {"kaiming": True, "prelu": True}}
+
+
+def plain_net(rectifier):
+    """27 convolutions of 32 channels, pooled after the first and the fourteenth, then 3 dense layers."""
+    layers = []
+    for i in range(27):
+        layers += [nn.Conv2d(32 if i else 1, 32, 3, padding=1), rectifier(32), *[nn.MaxPool2d(2)] * (i in (0, 13))]
+    dense = [nn.Linear(128, 128), rectifier(128), nn.Linear(128, 128), rectifier(128), nn.Linear(128, 10)]
+    return nn.Sequential(*layers, nn.Flatten(), *dense)
+
+
+def from_file(path):
+    """Build the net with the file's parameters, which its nodes read in the order that PyTorch lists them."""
+    graph = onnx.load(path).graph
+    values = {tensor.name: torch.tensor(onnx.numpy_helper.to_array(tensor)) for tensor in graph.initializer}
+    net = plain_net(nn.PReLU if any(node.op_type == "PRelu" for node in graph.node) else lambda _: nn.ReLU())
+    names = [name for node in graph.node for name in node.input if name in values]
+    for parameter, name in zip(net.parameters(), names, strict=True):
+        parameter.data = values[name].reshape(parameter.shape)
+    return net
+
+
+def train(net, seed):
+    """Return the held-out accuracy every few steps."""
+    (x, y), (test_x, test_y) = digits()
+    optimizer, curve = torch.optim.SGD(net.parameters(), lr=0.003, momentum=0.9), []
+    torch.manual_seed(seed)
+    for step in range(STEPS + 1):
+        if step % EVERY == 0:
+            with torch.no_grad():
+                curve.append((net(test_x).argmax(1) == test_y).float().mean().item())
+        batch = torch.randint(len(y), (BATCH,))
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(x[batch]), y[batch]).backward()
+        optimizer.step()
+    return curve
+
+
+def main(folder, scratch):
+    source = scratch / "plain.onnx"
+    export(plain_net(lambda _: nn.ReLU()), torch.zeros(1, 1, 8, 8), source)
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    print("| Weights | Median | Lowest | Highest |\n|---|--:|--:|--:|")
+    for colour, (name, options) in enumerate(RULES.items()):
+        files = (onnxinit.reinit(source, scratch / f"{name}.onnx", seed=seed, **options).output for seed in SEEDS)
+        curves = [train(from_file(path), seed) for seed, path in zip(SEEDS, files, strict=True)]
+        for seed, curve in enumerate(curves):
+            axes.plot(range(0, STEPS + 1, EVERY), curve, f"C{colour}", alpha=0.7, label=None if seed else name)
+        final = [curve[-1] for curve in curves]
+        print(f"| {name} | {statistics.median(final):.1%} | {min(final):.1%} | {max(final):.1%} |")
+    axes.set(xlabel="SGD step", ylabel="held-out accuracy", ylim=(0, 1), title="A plain net of 30 layers, five seeds")
+    axes.legend(loc="center right")
+    figure.savefig(folder / "he_training.png", dpi=110)
+    onnxinit.reinit(source, scratch / "calibrated.onnx", kaiming=True, calibrate=True)
+    signals = [onnxinit.signal(scratch / f"{name}.onnx") for name in (*RULES, "calibrated")]
+    plots.save(signals, folder / "he_signal.png")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1] / "docs", Path(temporary))

@@ -1,0 +1,118 @@
+"""Slopes are on the channel axis, and a Relu that must stay says why."""
+
+import numpy as np
+import onnx
+import pytest
+from helpers import arrays, build, conv_relu, noise, run, trained
+
+import onnxinit
+
+# Every axis has the same size, so a slope on the wrong one would broadcast all the same.
+IMAGE, W = "float[4,4,4,4] x", (4, 4, 1, 1)
+AXES = {
+    "nchw": (IMAGE, "h = Conv(x, w)", W, (4, 1, 1)),
+    "nhwc": (IMAGE, "c = Conv(x, w)  h = Transpose<perm=[0,2,3,1]>(c)", W, (4,)),
+    "conv1d": ("float[4,4,4] x", "h = Conv(x, w)", (4, 4, 1), (4, 1)),
+    "conv3d": ("float[4,4,4,4,4] x", "h = Conv(x, w)", (4, 4, 1, 1, 1), (4, 1, 1, 1)),
+    "matmul": (IMAGE, "h = MatMul(x, w)", (4, 4), (4,)),
+    "matmul_left": (IMAGE, "h = MatMul(w, x)", (4, 4), (4, 1)),
+    "matmul_then_channels_first": (IMAGE, "m = MatMul(x, w)  h = Transpose<perm=[0,3,1,2]>(m)", (4, 4), (4, 1, 1)),
+    "einsum": (IMAGE, 'h = Einsum<equation="nchw,oc->nohw">(x, w)', (4, 4), (4, 1, 1)),
+    "residual": (IMAGE, "c = Conv(x, w)  a = Add(x, c)  h = MaxPool<kernel_shape=[1,1]>(a)", W, (4, 1, 1)),
+    "concat": (IMAGE, "c = Conv(x, w)  h = Concat<axis=1>(c, c)", W, (8, 1, 1)),
+    "norm": (IMAGE, "h = InstanceNormalization(x, w, w)", (4,), (4, 1, 1)),
+    "flatten": (IMAGE, "c = Conv(x, w)  p = GlobalAveragePool(c)  h = Flatten(p)", W, (4,)),
+    "fused": (IMAGE, 'h = com.microsoft.FusedConv<activation="Tanh">(x, w)', W, (4, 1, 1)),
+    "dynamic": ("float[N,4,H,W] x", "h = Conv(x, w)", W, (4, 1, 1)),
+    "no_layer": (IMAGE, "h = Identity(x)", W, (1,)),
+}
+
+
+@pytest.mark.parametrize("name", AXES)
+def test_slope_is_on_the_axis_that_the_layer_writes(name):
+    inputs, nodes, weight, slope = AXES[name]
+    model = build(
+        f"({inputs}) => (float y) {{ {nodes}  r = Relu(h)  y = ReduceMean<keepdims=0>(r) }}", w=noise(*weight)
+    )
+    result = onnxinit.relu_to_prelu(model)
+    values = arrays(result.model)[result.model.graph.node[-2].input[1]]
+    assert values.shape == slope
+    assert (values == 0.25).all()
+    assert result.verification.zero_slope_change == 0
+    np.testing.assert_array_equal(arrays(result.model)["w"], noise(*weight))
+
+
+def test_it_computes_prelu_and_reports_how_far_that_moves_the_outputs():
+    model, x = conv_relu(), noise(1, 16, 8, 10)
+    result = onnxinit.relu_to_prelu(model, slope=0.1, channel_shared=True, inputs={"x": x})
+    (before, inner), (after,) = run(model, {"x": x}, "y", "c"), run(result.model, {"x": x})
+    np.testing.assert_allclose(after, np.where(inner < 0, 0.1 * inner, inner), rtol=1e-4, atol=1e-4)
+    assert result.relus[0].slope_shape == (1,)
+    moved = np.linalg.norm(after - before) / np.linalg.norm(before)
+    assert result.verification.outputs[0].change == pytest.approx(moved, rel=1e-3)
+
+
+def test_each_call_of_a_nested_function_gets_its_own_slopes():
+    model = build(
+        """(float[1,4,3,3] x) => (float[1,6,3,3] y) { a = local.Outer(x, w0)  y = local.Outer(a, w1) }
+        <domain: "local", opset_import: ["": 17, "local": 1]> Outer (v, k) => (out) { out = local.Inner(v, k) }
+        <domain: "local", opset_import: ["": 17]> Inner (v, k, b) => (out) { c = Conv(v, k, b)  out = Relu(c) }""",
+        w0=noise(5, 4, 1, 1),
+        w1=noise(6, 5, 1, 1),
+    )
+    result = onnxinit.relu_to_prelu(model).model
+    onnx.checker.check_model(result, full_check=True)
+    assert [arrays(result)[call.input[-1]].shape for call in result.graph.node] == [(5, 1, 1), (6, 1, 1)]
+
+
+def test_subgraphs_and_ir3():
+    text = """(bool c, float[2,8] x) => (float[2,4] y) { y = If(c) <
+        then_branch = t () => (float[2,4] a) { m = MatMul(x, w)  a = Relu(m) },
+        else_branch = e () => (float[2,4] b) { n = MatMul(x, w)  b = Relu(n) }> }"""
+    result = onnxinit.relu_to_prelu(build(text, w=(8, 4), ir=3, opset=8))
+    onnx.checker.check_model(result.model, full_check=True)
+    assert [relu.slope_shape for relu in result.relus] == [(4,), (4,)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "opset", "after", "reason"),
+    [
+        ("int32", 17, "Identity(r)", "int32"),
+        ("float", 6, "Identity(r)", "opset 6"),
+        ("double", 19, "Identity(r)", "opset 19"),
+        ("bfloat16", 14, "Identity(r)", "opset 14"),
+        ("float", 17, "Sqrt(r)", "guards a Sqrt"),
+    ],
+)
+def test_relu_stays(kind, opset, after, reason):
+    model = build(f"({kind}[2,4] x) => ({kind}[2,4] y) {{ r = Relu(x)  y = {after} }}", opset=opset)
+    with pytest.raises(onnxinit.OnnxInitError, match=f"Nothing to change.*{reason}"):
+        onnxinit.relu_to_prelu(model)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", np.float16), ("double", np.float64)])
+def test_slope_has_the_tensor_s_type(kind, dtype):
+    model = build(
+        f"({kind}[2,8] x) => ({kind}[2,4] y) {{ m = MatMul(x, w)  y = Relu(m) }}", w=trained(8, 4, dtype=dtype)
+    )
+    assert arrays(onnxinit.relu_to_prelu(model).model)["y.slope"].dtype == dtype
+
+
+def test_no_quantizer_clips_the_new_negative_half():
+    text = """(float[2,4] x) => (uint8[2,4] y, int8[2,4] z) {
+        a = Relu(x)  t = Identity(a)  y = QuantizeLinear(t, s, low)  b = Relu(x)  z = QuantizeLinear(b, s, mid) }"""
+    relus = onnxinit.relu_to_prelu(build(text, s=0.1, low=np.uint8(0), mid=np.int8(0))).relus
+    assert [(relu.swapped, "quantizer" in relu.reason) for relu in relus] == [(False, True), (True, False)]
+
+
+@pytest.mark.parametrize("options", [{"only": "second"}, {"keep": "first"}, {"op_types": "Gemm"}])
+def test_choice(options):
+    text = "(float[2,4] x) => (float[2,4] y) { m = MatMul(x, w)  [first] r = Relu(m)  g = Gemm(r, w)  [second] y = Relu(g) }"
+    result = onnxinit.relu_to_prelu(build(text, w=(4, 4)), **options)
+    assert [node.op_type for node in result.model.graph.node] == ["MatMul", "Relu", "Gemm", "PRelu"]
+
+
+def test_the_proof_fails_when_zero_slopes_change_the_function():
+    text = "(float[2,4] x) => (float[2,4] y) { m = Add(x, mask)  y = Relu(m) }"
+    with pytest.raises(onnxinit.OnnxInitError, match="with slopes of 0"):
+        onnxinit.relu_to_prelu(build(text.replace("y = Relu(m)", "r = Relu(m)  y = Tanh(r)"), mask=[0, 0, 0, -np.inf]))

@@ -1,0 +1,316 @@
+"""Nothing learned survives, and nothing fixed breaks."""
+
+import math
+
+import numpy as np
+import onnx
+import pytest
+from helpers import BFLOAT16, arrays, assert_uniform, build, conv_relu, fresh, noise, rms, run, trained
+from onnx import helper, numpy_helper
+
+import onnxinit
+
+
+def hann(n):
+    return 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(n) / n)
+
+
+def angles(positions, width):
+    return np.outer(np.arange(positions, dtype=np.float32), (1e4 ** (-np.arange(0, width, 2) / width)).astype("f"))
+
+
+def sinusoids(positions, width):
+    return np.stack([np.sin(angles(positions, width)), np.cos(angles(positions, width))], -1).reshape(positions, width)
+
+
+def fourier(n):
+    basis = np.fft.fft(np.eye(n))[: n // 2 + 1]
+    return np.vstack([basis.real, basis.imag])
+
+
+def mel(filters, bins):
+    edges = np.geomspace(2, bins - 1, filters + 2)
+    return np.array([np.interp(np.arange(bins), edges[i : i + 3], [0, 1, 0]) for i in range(filters)])
+
+
+def grid(n):
+    return np.stack(np.meshgrid(np.arange(n), np.arange(n)), -1).reshape(-1, 2) + 0.5
+
+
+def pruned(values, share):
+    return values * (np.random.default_rng(0).random(values.shape) > share)
+
+
+def verdict(nodes, values, dtype=np.float32, shape=None):
+    """Judge `t`, beside `h`, a layer's output that went through an activation."""
+    values = np.asarray(values).astype(dtype)
+    text = f"(float[2,8] x, int64[2] i) => (float y) {{ m = MatMul(x, w)  h = Tanh(m)  {nodes} }}"
+    return next(row for row in onnxinit.inspect(build(text, w=(8, 8), t=values)).tensors if row.name == "t")
+
+
+ADD, MUL, CONV, DENSE, LOOKUP = (
+    f"y = {node}" for node in ("Add(h, t)", "Mul(h, t)", "Conv(h, t)", "MatMul(h, t)", "Gather(t, i)")
+)
+FIXED = {
+    "stft": (CONV, (fourier(256) * hann(256))[:, None]),
+    "short_stft": (CONV, (fourier(20) * hann(20))[:11, None]),
+    "stft_sines": (CONV, (fourier(400) * hann(400))[201:, None]),
+    "inverse_stft": ("y = ConvTranspose(h, t)", (np.linalg.pinv(4 * fourier(128)).T * hann(128))[:, None]),
+    "idft_1x1": (CONV, (np.fft.ifft(np.eye(64)).real * hann(64)[:, None])[..., None]),
+    "dct": (DENSE, np.cos(np.pi / 40 * np.outer(np.arange(40) + 0.5, np.arange(13)))),
+    "mel": (DENSE, mel(40, 257).T),
+    "blur": (CONV, np.tile(np.outer([1, 2, 1], [1, 2, 1]) / 16, (32, 1, 1, 1))),
+    "expectation": (CONV, np.arange(16).reshape(1, 16, 1, 1)),
+    "rotary_frequencies": ("y = MatMul(t, h)", angles(2, 64)[1].reshape(1, 32, 1)),
+    "rotary_table": (LOOKUP, np.cos(np.tile(angles(4096, 64), 2))),
+    "rotary_factor": (MUL, np.sin(np.tile(angles(16, 32), 2))[None, None]),
+    "short_rotary_factor": (MUL, np.cos(np.tile(angles(5, 64), 2))[None, None]),
+    "sinusoid_lookup": (LOOKUP, sinusoids(512, 128)),
+    "sinusoid_addend": (ADD, sinusoids(5000, 256)[:, None]),
+    "sinusoid_2d": (ADD, np.hstack([np.tile(sinusoids(14, 32), (14, 1)), np.repeat(sinusoids(14, 32), 14, 0)])),
+    "window": (MUL, hann(400)),
+    "hamming": (MUL, np.hamming(64)),
+    "causal_mask": (ADD, np.triu(np.full((64, 64), -np.inf), 1)),
+    "large_causal_mask": (MUL, np.tril(np.ones((1024, 1024)))[None, None]),
+    "small_causal_mask": (MUL, np.tril(np.ones((8, 8)))),
+    "anchors": (ADD, grid(20)),
+    "strides": (MUL, np.repeat([8, 16, 32], [400, 100, 25])),
+    "anchor_sizes": (MUL, np.broadcast_to(np.reshape([10, 13, 16, 30, 33, 23], (3, 1, 1, 2)), (3, 8, 8, 2))),
+    "image_mean": ("y = Sub(h, t)", [0.485, 0.456, 0.406]),
+    "start_state": ('y = LSTM(h, h, h, "", "", t)', np.full((1, 1, 8), 0.5)),
+    "linspace": (MUL, np.linspace(-1, 1, 28)),
+}
+SINGLE_ONLY = {
+    "priors": (ADD, np.hstack([grid(19) / 19, np.full((361, 2), 0.2)])),
+    "alibi": (ADD, 2 ** (-8 * np.arange(1, 13) / 12)[:, None, None] * np.arange(64)),
+}
+LEARNED = {
+    "pruned": (DENSE, pruned(noise(64, 64), 0.95)),
+    "rows_pruned": (DENSE, noise(64, 64) * (np.arange(64) > 55)[:, None]),
+    "clustered": (DENSE, np.round(noise(64, 64)) / 4),
+    "binary": (CONV, np.sign(noise(32, 16, 3, 3))),
+    "all_zero": (CONV, np.zeros((32, 16, 3, 3))),
+    "constant": (CONV, np.full((32, 16, 3, 3), 0.5)),
+    "identity": (DENSE, np.eye(32)),
+    "low_rank": (DENSE, noise(64, 1) * noise(1, 48)),
+    "tuned_stft": (CONV, (fourier(64) * hann(64) + 0.02 * noise(66, 64))[:, None]),
+    "position_table": (ADD, noise(1, 50, 32)),
+    "pruned_table": (ADD, pruned(noise(1, 50, 32), 0.9)),
+    "clustered_table": (ADD, np.round(noise(1, 50, 32)) / 2),
+    "smooth_table": (ADD, np.cumsum(np.cumsum(noise(64, 32), 0), 0) / 100),
+    "tuned_sinusoids": (ADD, sinusoids(64, 32) + 0.03 * noise(64, 32)),
+    "repeated_token": ("y = Concat<axis=1>(t, h)", np.tile(noise(1, 1, 32), (16, 1, 1))),
+    "relative_bias": (ADD, noise(3, 31)[:, np.subtract.outer(np.arange(16), np.arange(16)) + 15]),
+    "layer_scale": (MUL, noise(32)),
+    "untrained_layer_scale": ("y = Mul(m, t)", np.full(8, 1e-5)),
+    "rounded_bias": ("y = Add(m, t)", np.round(noise(8), 1)),
+    "learned_state": ('y = LSTM(h, h, h, "", "", t)', noise(1, 1, 8)),
+    "unknown_operator": ("y = acme.Mystery(h, t)", noise(8, 8)),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("name", FIXED)
+def test_structure_is_kept(name, dtype):
+    assert verdict(*FIXED[name], dtype).action == "kept"
+
+
+@pytest.mark.parametrize("name", SINGLE_ONLY)
+def test_fine_structure_is_kept_in_single_precision(name):
+    assert verdict(*SINGLE_ONLY[name]).action == "kept"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])
+@pytest.mark.parametrize("name", LEARNED)
+def test_structure_alone_saves_no_parameter(name, dtype):
+    assert verdict(*LEARNED[name], dtype).action in ("drawn", "reset")
+
+
+def test_a_large_table_is_judged_to_its_end():
+    table = np.vstack([np.zeros((2000, 512)), noise(4, 512)])
+    assert verdict(ADD, table).learned
+
+
+@pytest.mark.parametrize(
+    "value",
+    [1e-5, 1e-12, 0.5, 3, 6, 1 / 6, 2**0.5, 2**-0.5, 0.044715, (2 / math.pi) ** 0.5, 1.702, 80**-0.5, 64**-0.25,
+     768**0.5, 1 / 512, 1 / 255, -1e4, -math.inf, np.finfo("f").min, 2 * math.pi, 0.1307, -math.log(1e4) / 159],
+)  # fmt: skip
+def test_closed_forms_are_kept(value):
+    assert verdict(MUL, value).action == "kept"
+
+
+def test_half_precision_attention_scale_is_kept_by_its_place_and_not_without_it():
+    assert not verdict("s = Mul(h, t)  y = Softmax(s)", 48**-0.5, np.float16).learned
+    assert verdict(MUL, 48**-0.5, np.float16).learned
+
+
+def test_long_image_statistics_are_kept_by_their_place():
+    text = "(float[1,3,8,8] x) => (float[1,8,8,8] y) { a = Sub(x, mean)  b = Div(a, std)  y = Conv(b, w) }"
+    mean, std = [[[0.48145466]], [[0.4578275]], [[0.40821073]]], [[[0.26862954]], [[0.26130258]], [[0.27577711]]]
+    model = build(text, w=(8, 3, 1, 1), mean=mean, std=std)
+    assert all(np.array_equal(fresh(model)[name], arrays(model)[name]) for name in ("mean", "std"))
+
+
+def test_a_number_that_only_computes_a_size_is_a_setting():
+    text = """(float[1,4,H,W] x) => (float[?,?,?,?] y) { s = Shape(x)  f = Cast<to=1>(s)  m = Mul(f, t)
+        n = Cast<to=7>(m)  r = Resize(x, "", "", n)  y = Conv(r, w) }"""
+    model = build(text, w=(8, 4, 1, 1), t=[1.0, 1.0, 1.3591409, 1.2345678])
+    assert np.array_equal(fresh(model)["t"], arrays(model)["t"])
+
+
+ARITHMETIC = {
+    "scalars": ("a = Mul(g, m)  y = Add(a, b)", {"g": ((1,), 1), "b": ((), 0)}),
+    "divisor": ("a = Sub(m, b)  y = Div(a, g)", {"g": ((8,), 1), "b": ((8,), 0)}),
+    "exponent": ("a = Abs(m)  y = Pow(a, g)", {"g": ((), 1)}),
+    "log_scale": ("e = Exp(g)  y = Mul(m, e)", {"g": ((8,), 0)}),
+    "one_plus_scale": ("e = Add(one, g)  y = Mul(m, e)", {"g": ((8,), 0), "one": (1.0, 1)}),
+    "slope": ("y = PRelu(m, a)", {"a": ((8,), 0.25)}),
+    "matrix_norm": ("a = Mul(m, g)  y = Add(a, b)", {"g": ((2, 8), 1), "b": ((2, 8), 0)}),
+    "batch_norm": (
+        "e = Add(v, eps)  r = Sqrt(e)  i = Div(g, r)  a = Mul(m, i)  s = Mul(mu, i)  d = Sub(b, s)  y = Add(a, d)",
+        {"v": ((8,), 1), "g": ((8,), 1), "mu": ((8,), 0), "b": ((8,), 0), "eps": (1e-3, np.float32(1e-3))},
+    ),
+    "skip_norm": (
+        "u = Unsqueeze(m, z)  n = com.microsoft.SkipLayerNormalization(u, u, g, b, c)  y = Squeeze(n, z)",
+        {"g": ((8,), 1), "b": ((8,), 0), "c": ((8,), 0), "z": ([0], 0)},
+    ),
+    "simplified_norm": ("y = SimplifiedLayerNormalization(m, g)", {"g": ((8,), 1)}),
+    "bias_gelu": ("y = com.microsoft.BiasGelu(m, b)", {"b": ((8,), 0)}),
+    "sliced_bias": ("s = Slice(b, lo, hi)  y = Add(m, s)", {"b": ((24,), 0), "lo": ([8], 8), "hi": ([16], 16)}),
+}
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_parameters_in_arithmetic_become_neutral(name):
+    nodes, tensors = ARITHMETIC[name]
+    text = f"(float[2,8] x) => (float[2,8] y) {{ m = MatMul(x, w)  {nodes} }}"
+    after = fresh(build(text, w=(8, 8), **{key: given for key, (given, _) in tensors.items()}))
+    assert {key: np.unique(after[key]).tolist() for key in tensors} == {key: [v] for key, (_, v) in tensors.items()}
+
+
+def test_weight_norm_pair():
+    text = "(float[2,128] x) => (float[2,48] y) { n = ReduceL2<axes=[0]>(v)  d = Div(g, n)  w = Mul(d, v)  y = MatMul(x, w) }"
+    after = fresh(build(text, v=(128, 48), g=(1, 48)))
+    assert_uniform(after["v"], 128)
+    assert (after["g"] == 1).all()
+
+
+def test_lora_starts_at_the_base_weight():
+    text = "(float[2,128] x) => (float[2,48] y) { d = MatMul(a, b)  k = Add(w, d)  y = MatMul(x, k) }"
+    after = fresh(build(text, w=(128, 48), a=(128, 4), b=(4, 48)))
+    assert_uniform(after["w"] + after["a"] @ after["b"], 128)
+    assert abs(after["b"]).max() < 1
+
+
+def test_class_token_and_position_table_are_small_and_centred():
+    text = "(float[1,9,256] x) => (float[1,10,256] y) { e = Expand(cls, s)  c = Concat<axis=1>(e, x)  y = Add(c, pos) }"
+    after = fresh(build(text, cls=(1, 1, 256), pos=(1, 10, 256), s=[1, 1, 256]))
+    assert [rms(after["cls"]), rms(after["pos"])] == pytest.approx([0.02, 0.02], rel=0.15)
+
+
+def test_readers_that_disagree_get_a_copy_each():
+    text = """(float[1,8,2,2] x) => (float[1,8,2,2] y, float[1,8,2,2] z) { i = Identity(t)
+        y = BatchNormalization(x, i, i, t, t)  u = Unsqueeze(i, axes)  z = Max(x, u) }"""
+    model = build(text, t=np.full(8, 0.5, np.float32), axes=[1, 2])
+    result, x = onnxinit.reinit(model).model, noise(1, 8, 2, 2)
+    y, z = run(result, {"x": x})
+    np.testing.assert_allclose(y, x, rtol=1e-4)
+    np.testing.assert_array_equal(z, np.maximum(x, 0.5))
+    assert (arrays(result)["t"] == 0.5).all()
+
+
+@pytest.mark.parametrize(("values", "draws"), [(np.zeros((64, 64), np.float32), 3), (trained(64, 64), 1)])
+def test_a_shared_weight_stays_shared_unless_an_exporter_merged_it(values, draws):
+    text = """(float[2,64] x) => (float[2,64] y) { a = MatMul(x, w)  i = Identity(w)  b = MatMul(a, i)  y = local.F(b, w) }
+        <domain: "local", opset_import: ["": 17]> F (v, k) => (out) { out = MatMul(v, k) }"""
+    after = fresh(build(text, w=values))
+    assert len({weight.tobytes() for weight in after.values()}) == len(after) == draws
+    for weight in after.values():
+        assert_uniform(weight, 64)
+
+
+@pytest.mark.parametrize("options", [{}, {"scheme": "orthogonal"}, {"calibrate": True}])
+@pytest.mark.parametrize("shape", [(200, 32), (9001, 301)])
+def test_an_embedding_stored_twice_stays_tied(shape, options):
+    text = f"(int64[2,7] i) => (float[2,7,{shape[0]}] y) {{ e = Gather(table, i)  y = MatMul(e, head) }}"
+    after = fresh(build(text, table=noise(*shape), head=noise(*shape).T.copy()), **options)
+    np.testing.assert_array_equal(after["table"].T, after["head"])
+    assert len(np.unique(after["table"][:, 0])) > 0.99 * shape[0]
+    untied = fresh(build(text, table=noise(*shape), head=noise(*shape[::-1])), verify=False)
+    assert not np.array_equal(untied["table"].T, untied["head"])
+
+
+def test_values_hidden_elsewhere_in_the_file_do_not_survive():
+    secrets = [trained(48, seed=seed) for seed in range(7)]
+    model = build(
+        """(float[2,48] x) => (float[2,48] y) { a = Add(x, listed)  s = acme.Op(a)  y = Mul(s, sparse) }
+        <domain: "local", opset_import: ["": 17]> Never (v) => (out) { out = Add(v, k) }""",
+        unread=secrets[0],
+    )
+    model.graph.node.insert(0, helper.make_node("Constant", [], ["listed"], value_floats=secrets[1].tolist()))
+    model.graph.node[2].attribute.append(helper.make_attribute("table", numpy_helper.from_array(secrets[2])))
+    model.graph.node[2].attribute.append(helper.make_attribute("gains", secrets[3].tolist()))
+    indices = numpy_helper.from_array(np.arange(48))
+    model.graph.sparse_initializer.append(
+        helper.make_sparse_tensor(numpy_helper.from_array(secrets[4], "sparse"), indices, [48])
+    )
+    model.functions[0].node.insert(
+        0, helper.make_node("Constant", [], ["k"], value=numpy_helper.from_array(secrets[5]))
+    )
+    model.training_info.add().algorithm.initializer.append(numpy_helper.from_array(secrets[6], "momentum"))
+    for command in (onnxinit.reinit, onnxinit.strip):
+        written = command(model, verify=False).model.SerializeToString()
+        assert not [value for value in np.concatenate(secrets) if value.tobytes() in written]
+
+
+def test_scaler_and_linear_classifier():
+    model = build(
+        "(float[2,64] x) => (int64[2] y, float[2,32] p) { s = ai.onnx.ml.Scaler(x)  y, p = ai.onnx.ml.LinearClassifier(s) }"
+    )
+    labels = list(range(100, 132))
+    given = [{"offset": trained(64), "scale": trained(64)}, {"coefficients": trained(2048), "intercepts": trained(32)}]
+    for node, attributes in zip(model.graph.node, given, strict=True):
+        node.attribute.extend(helper.make_attribute(name, values.tolist()) for name, values in attributes.items())
+    model.graph.node[1].attribute.append(helper.make_attribute("classlabels_ints", labels))
+    nodes = onnxinit.reinit(model, factor_type="in").model.graph.node
+    after = {entry.name: helper.get_attribute_value(entry) for node in nodes for entry in node.attribute}
+    assert (set(after["offset"]), set(after["scale"]), set(after["intercepts"])) == ({0}, {1}, {0})
+    assert after["classlabels_ints"] == labels
+    assert_uniform(after["coefficients"], 64)
+
+
+CODES = np.random.default_rng(0).integers(0, 16, (8, 8))
+REFUSED = {
+    "trees": ("""y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1, nodes_nodeids=[0], nodes_treeids=[0], nodes_featureids=[0],
+        nodes_modes=["LEAF"], nodes_values=[0.0], nodes_truenodeids=[0], nodes_falsenodeids=[0], target_ids=[0],
+        target_nodeids=[0], target_treeids=[0], target_weights=[1.2345678]>(m)""", {}),
+    "vectors": ("y = ai.onnx.ml.SVMRegressor<coefficients=[1.0], support_vectors=[1.0], rho=[0.0], n_supports=1>(m)", {}),
+    "packed": ("y = acme.Gptq(m, t)", {"t": CODES.astype(np.int32) * 99991}),
+    "bnb": ("y = com.microsoft.MatMulBnb4(m, t)", {"t": CODES.astype(np.uint8)}),
+    "codebook": ("y = Gather(c, t)", {"c": (16,), "t": CODES}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_has_no_fresh_value_is_refused_by_name_unless_kept(name):
+    node, tensors = REFUSED[name]
+    after = "z = MatMul(m, y)" if name == "codebook" else "z = Identity(y)"
+    model = build(
+        f"(float[2,8] x) => (float[2,?] z) {{ m = MatMul(x, w)  [culprit] {node} {after} }}", w=(8, 8), **tensors
+    )
+    with pytest.raises(onnxinit.OnnxInitError, match=r"Cannot replace '(culprit\.\w+|t)'.* --keep"):
+        onnxinit.reinit(model, verify=False)
+    assert onnxinit.reinit(model, keep="culprit", verify=False).learned_remaining > 0
+
+
+def test_inspect_shows_the_plan_that_reinit_carries_out():
+    model = conv_relu()
+    planned, done = onnxinit.inspect(model, kaiming=True).tensors, onnxinit.reinit(model, kaiming=True)
+    assert [(row.name, row.action, row.std) for row in planned] == [
+        (row.name, row.action, row.std) for row in done.tensors
+    ]
+    assert (planned[0].fan_in, planned[0].fan_out, planned[0].layer) == (144, 288, "conv")
+    assert planned[0].spread == pytest.approx(0.25, rel=0.05)
+    assert rms(arrays(done.model)["w"]) == pytest.approx(planned[0].std, rel=0.05)
+    onnx.checker.check_model(done.model, full_check=True)
