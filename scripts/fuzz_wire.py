@@ -41,8 +41,7 @@ def check(data):
     except DecodeError:
         assert canonical(data) is None
     else:
-        expected = canonical(data)
-        assert expected is None or canonical(b"".join(pieces)) == expected
+        assert canonical(b"".join(pieces)) == canonical(data)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxinit.analysis import places
 from onnxinit.analysis.codes import Codes, Quantization
-from onnxinit.analysis.graph import Graph
+from onnxinit.analysis.graph import Graph, Node
 from onnxinit.analysis.layouts import Layout, layout
 from onnxinit.analysis.operators import Kind, Role
 from onnxinit.analysis.scalars import FLOAT32_EPS, evident
@@ -21,6 +21,8 @@ IMAGE_CHANNELS = 3
 FEW_AFTER_LAYER = 4  # box deviations and image statistics; any more short numbers there are a rounded parameter
 _PARAMETER_SLOTS = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.SLOPE}
 _BOUNDS = {"Max", "Min", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Mod"}
+_REPEATS = {"float16": 2, "bfloat16": 4}  # readers of one number that chance does not explain
+_MANY_PEERS = 8
 _MAX_UNREAD_INTEGER = 64  # a larger lone one may count training steps
 
 
@@ -126,16 +128,21 @@ class Judge:
         return "indices or sizes"
 
     def _is_evident(self, stored: Stored, use: Use) -> bool:
-        if self._number(stored, False):
-            return True
+        """In half precision a trained number is often short by chance, so its place and its peers are asked too."""
+        node = use.end.node
+        if stored.bits != 16 or not stored.is_float or node is None:
+            return self._number(stored, True)
         if not self._number(stored, True):
             return False
-        node = use.end.node
-        if self._scalars[stored.read().tobytes()] > 1 or node is None:
+        readers, learned_peers = self._half_scalars
+        if readers[stored.read().tobytes()] >= _REPEATS[stored.dtype.name]:
             return True
+        if learned_peers[_situation(stored, node, use.end.slot)] >= _MANY_PEERS:
+            return False
         layer = places.layer_before(node)
         after_lookup = layer is not None and layer.facts.layout == "table"
-        return node.op == "Pow" or after_lookup or places.feeds_softmax(node) or places.on_input(node)
+        witnessed = node.op == "Pow" or after_lookup or places.feeds_softmax(node) or places.on_input(node)
+        return witnessed or self._number(stored, False)
 
     def _evident_number(self, stored: Stored, witnessed: bool) -> bool:
         if stored.dtype.kind == "c":
@@ -145,13 +152,17 @@ class Judge:
         return _evident_bytes(stored.read().tobytes(), stored.dtype, witnessed)
 
     @cached_property
-    def _scalars(self) -> Counter[bytes]:
-        """How many readers each half-precision number has."""
-        counts = Counter[bytes]()
+    def _half_scalars(self) -> tuple[Counter[bytes], Counter[object]]:
+        """How many readers each number has, and how many numbers that are plainly learned each situation has."""
+        readers, learned = Counter[bytes](), Counter[object]()
         for stored, values, _ in self.graph.holdings:
-            if stored.size == 1 and stored.is_float and not stored.absent:
-                counts[stored.read().tobytes()] += sum(len(value.readers) for value in values)
-        return counts
+            if stored.size == 1 and stored.bits == 16 and stored.is_float:
+                edges = [edge for value in values for edge in value.readers]
+                if stored.absent or not self._number(stored, True):
+                    learned.update(_situation(stored, *edge) for edge in edges)
+                else:
+                    readers[stored.read().tobytes()] += len(edges)
+        return readers, learned
 
     def _is_image_statistic(self, stored: Stored, use: Use) -> bool:
         node = use.end.node
@@ -216,6 +227,11 @@ class Judge:
 @cache
 def _evident_bytes(data: bytes, dtype: np.dtype[np.generic], witnessed: bool) -> bool:
     return bool(evident(np.frombuffer(data, dtype), witnessed)[0])
+
+
+def _situation(stored: Stored, node: Node, slot: int) -> object:
+    makers = map(places.maker, places.activations(node))
+    return stored.shape, node.op, slot, *(maker and maker.op for maker in makers)
 
 
 def _moves(hop: Use) -> bool:

@@ -37,29 +37,24 @@ class Stored:
             self.field, self.data_type = _LISTS[proto.type]
             self.shape = () if len(self.field) == 1 else (len(getattr(proto, self.field)),)
         self.size, self.dtype, self.bits = math.prod(self.shape), dtype_of(self.data_type), bits_of(self.data_type)
-
-    @property
-    def is_float(self) -> bool:
-        return self.data_type in _FLOAT_TYPES
+        self.is_float = is_float(self.data_type)
+        self.source = model.source(proto) if isinstance(proto, TensorProto) else None
 
     @property
     def is_vector(self) -> bool:
         return self.size in self.shape or not self.shape
 
     @property
-    def source(self) -> Source | None:
-        return self.model.source(self.proto) if isinstance(self.proto, TensorProto) else None
-
-    @property
-    def absent(self) -> Absent | None:
-        source = self.source
-        return source if isinstance(source, Absent) else None
+    def absent(self) -> bool:
+        return type(self.source) is Absent
 
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         """Return a run of the flattened values."""
         stop, source = self.size if stop is None else min(stop, self.size), self.source
         if isinstance(self.proto, AttributeProto):
             return np.array(getattr(self.proto, self.field), self.dtype).ravel()[start:stop]
+        if source is None and self.bits >= 8 and (data := self.proto.raw_data):
+            return np.frombuffer(data, self.dtype)[start:stop]
         if source is None:
             return numpy_helper.to_array(self.proto).ravel()[start:stop]
         first = start if self.bits >= 8 else start // 8 * 8
@@ -88,6 +83,7 @@ class Stored:
     def assign(self, source: Source) -> None:
         if isinstance(self.proto, TensorProto):
             self.model.assign(self.proto, source)
+            self.source = self.model.source(self.proto)
         else:
             values = np.frombuffer(whole(source), self.dtype).tolist()
             if self.shape:

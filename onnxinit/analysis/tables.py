@@ -41,14 +41,15 @@ def fixed_table(stored: Stored, decode: Decode | None = None, few: int = FEW_VAL
         flat, integer = table.ravel(), not stored.is_float and not decode
         levels = np.unique(flat)
         sample = levels[:: len(levels) // 256 + 1].astype(stored.dtype if eps > FLOAT32_EPS and not decode else "f4")
-        plain = integer or evident(sample, flat.size > 1, 4 * FLOAT32_EPS if decode else 0).all()
+        plain = integer or evident(sample, flat.size > 2, 4 * FLOAT32_EPS if decode else 0).all()
         if plain and len(levels) == 1:
             return "one plain value throughout"
         if plain and len(levels) <= 4 and (abs(levels) >= MASK_FILL).any() and not integer:
             return "a mask"
         if plain and flat.size <= few:
             return "a few short numbers"
-        if (plain or (eps <= FLOAT32_EPS and _ratios(sample))) and (_regular(table, levels) or _sorted(flat)):
+        repetitive = len(levels) <= flat.size // 2 and eps <= FLOAT32_EPS
+        if (plain or (repetitive and _ratios(sample))) and (_regular(table, levels) or _sorted(flat)):
             return "a mask" if len(levels) == 2 else "a regular grid"
         if table.ndim == 1:
             return _progression(flat, eps) or _window(flat, eps) or _waves(table[:, None], eps)
@@ -96,8 +97,8 @@ def _glance(stored: Stored, decode: Decode | None) -> bool:
 
 def _nearly_wave(x: list[float]) -> bool:
     """Whether a few of these values obey the recurrence of `_waves`, to within the coarsest precision."""
-    errors = [abs(b * (b + d) - c * (a + c)) for a, b, c, d in zip(x, x[1:], x[2:], x[3:], strict=False)]
-    return len(errors) > 2 and sorted(errors)[2] <= 0.02 * max(value * value for value in x)
+    runs = zip(x, x[1:], x[2:], x[3:], strict=False)
+    return sum([abs(b * (b + d) - c * (a + c)) <= 0.01 * (a * a + b * b + c * c + d * d) for a, b, c, d in runs]) > 2
 
 
 def _formula(table: Array, eps: float, shape: tuple[int, ...]) -> str | None:
@@ -115,7 +116,7 @@ def _without_repeats(table: Array) -> Array:
 
 
 def _regular(table: Array, levels: Array) -> bool:
-    """Whether the values are in bands, or compress far better in order than shuffled. Pruned or clustered ones do not."""
+    """Whether the values are in bands, or compress far better than when shuffled. Pruned or clustered ones do not."""
     if table.ndim == 2 and min(table.shape) > 2 and (table[1:, 1:] == table[:-1, :-1]).all():
         return True
     ranks = np.searchsorted(levels, table).astype(np.uint8 if len(levels) <= 256 else np.uint16)

@@ -15,6 +15,7 @@ from onnxinit.draw.values import Draw, Orthogonal, Tiled
 from onnxinit.errors import OnnxInitError
 from onnxinit.records import Action, TensorReport
 from onnxinit.rewrite.prepare import Prepared
+from onnxinit.storage.tensors import name_of
 
 SMALL_STD = 0.02  # for position tables and class tokens, as in BERT and ViT
 MAX_VARIANCE_JITTER = 0.4  # a truncated normal of this std stays above -1, so a variance stays positive
@@ -96,7 +97,7 @@ def report(plan: Plan, replaced: Action | None = None) -> tuple[TensorReport, ..
         mean, std = (draw.mean, draw.std) if draw and not replaced else (None, None)
         layer = next((node.name for node in finding.layers[:1]), None) if verdict.learned else None
         rows.append(
-            TensorReport(stored.name, stored.shape, stored.dtype.name, stored.size, verdict.role.value, layer,
+            TensorReport(stored.name, stored.shape, name_of(stored.data_type), stored.size, verdict.role.value, layer,
                          verdict.learned, action, reason, fan_in, fan_out, mean, std)
         )  # fmt: skip
     return tuple(rows)

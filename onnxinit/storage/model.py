@@ -17,6 +17,7 @@ from onnxinit.storage.wire import LARGE_BYTES
 HOME = "home"  # the payload field that the values go to, or DATA_FILE
 DATA_FILE = "file"
 EXPLICIT = "explicit"  # present if `data_location` was spelled out, as onnx.load leaves it
+_CLEARED = (*DATA_FIELDS, "external_data")
 
 
 @dataclass
@@ -50,8 +51,9 @@ class Model:
 
     def assign(self, tensor: TensorProto, source: Source, home: str | None = None) -> None:
         """Replace a tensor's values. It stays in the model file or a data file, as it was, unless `home` is given."""
-        home = home or (DATA_FILE if notes(tensor).get(HOME) == DATA_FILE else "raw_data")
-        clear(tensor)
+        own = notes(tensor)
+        home = home or (DATA_FILE if own.get(HOME) == DATA_FILE else "raw_data")
+        clear(tensor, own)
         explicit = tensor.HasField("data_location")
         if source.nbytes >= LARGE_BYTES or isinstance(source, Absent):
             tensor.data_location = TensorProto.EXTERNAL
@@ -67,14 +69,15 @@ class Model:
 
 
 def notes(tensor: TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
+    entries = tensor.external_data
+    return {entry.key: entry.value for entry in entries} if entries else {}
 
 
-def clear(tensor: TensorProto) -> None:
-    """Remove a tensor's values and every pointer to them."""
-    if EXPLICIT in notes(tensor):
+def clear(tensor: TensorProto, own: dict[str, str] | None = None) -> None:
+    """Remove a tensor's values and every pointer to them. `own` is its notes, if they are at hand."""
+    if EXPLICIT in (notes(tensor) if own is None else own):
         tensor.data_location = TensorProto.DEFAULT
     elif tensor.data_location == TensorProto.EXTERNAL:
         tensor.ClearField("data_location")
-    for name in (*DATA_FIELDS, "external_data"):
+    for name in _CLEARED:
         tensor.ClearField(name)

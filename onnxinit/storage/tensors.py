@@ -14,8 +14,14 @@ _TENSOR_ATTRIBUTES = {AttributeProto.TENSOR, AttributeProto.TENSORS}
 _TENSOR_ATTRIBUTES |= {AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS, AttributeProto.UNDEFINED}
 
 
+@cache
 def dtype_of(data_type: int) -> np.dtype[Any]:
     return helper.tensor_dtype_to_np_dtype(data_type)
+
+
+@cache
+def name_of(data_type: int) -> str:
+    return dtype_of(data_type).name
 
 
 @cache

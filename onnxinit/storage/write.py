@@ -19,21 +19,22 @@ Progress = Callable[[int, int], None]  # bytes written, bytes in all
 Layout = list[tuple[int, Source]]  # each source with its offset in the file
 
 PAGE_BYTES = 4096  # the alignment that the ONNX specification advises, so that a runtime can map the data
+BATCH_BYTES = 1 << 18
 MAX_WORKERS = 16  # each holds a few chunks; more would outrun any disk and break the memory promise
 
 
 def write(model: Model, path: Path, external: bool = False, progress: Progress | None = None) -> bool:
     """Write the model, and say whether it has a data file. Tensors go where they were, if they fit."""
     proto, data_path = model.copy().proto, paths.data_path(path)
-    linked = [(tensor, model.source(tensor)) for tensor in tensors(proto) if tensor.external_data]
-    inline_bytes = sum(source.nbytes for tensor, source in linked if source and notes(tensor)[HOME] != DATA_FILE)
+    linked = [(tensor, model.source(tensor), own) for tensor in tensors(proto) if (own := notes(tensor))]
+    inline_bytes = sum(source.nbytes for _, source, own in linked if source and own[HOME] != DATA_FILE)
     # A link is longer than the tags and lengths that replace it, so this sum errs on the safe side.
     external = external or inline_bytes + proto.ByteSize() > MAX_FILE_BYTES
     inline: list[Source] = []
     data: Layout = []
-    for tensor, found in linked:
-        source, home = found or InMemory(tensor.raw_data), notes(tensor)[HOME]
-        clear(tensor)
+    for tensor, found, own in linked:
+        source, home = found or InMemory(tensor.raw_data), own[HOME]
+        clear(tensor, own)
         if external or home == DATA_FILE:
             _point(tensor, data_path.name, _append(data, source), source.nbytes)
         else:
@@ -117,14 +118,23 @@ def _stream(files: dict[Path, Layout], progress: Progress | None) -> None:
     advance(total - done)
 
 
+def _jobs(layout: Layout) -> Iterator[tuple[int, list[tuple[Source, int]]]]:
+    """Yield each offset with the chunks to write there. Small neighbours make one write together."""
+    first, end, chunks = 0, 0, list[tuple[Source, int]]()
+    for offset, source in layout:
+        for index, start in enumerate(range(offset, offset + source.nbytes, source.chunk_bytes)):
+            stop = min(start + source.chunk_bytes, offset + source.nbytes)
+            if start != end or stop - first > BATCH_BYTES:
+                yield first, chunks
+                first, chunks = start, []
+            chunks.append((source, index))
+            end = stop
+    yield first, chunks
+
+
 def _fill(path: Path, layout: Layout, advance: Callable[[int], None]) -> None:
     """Write every chunk at its place. The calling thread works too, and Ctrl-C stops all after their chunk."""
-    jobs: Iterator[tuple[int, Source, int]] = (
-        (offset + start, source, index)
-        for offset, source in layout
-        for index, start in enumerate(range(0, source.nbytes, source.chunk_bytes))
-    )
-    lock, failures = threading.Lock(), list[BaseException]()
+    jobs, lock, failures = _jobs(layout), threading.Lock(), list[BaseException]()
 
     def work() -> None:
         try:
@@ -137,7 +147,8 @@ def _fill(path: Path, layout: Layout, advance: Callable[[int], None]) -> None:
                     if job is None:
                         return
                     file.seek(job[0])
-                    written = file.write(job[1].chunk(job[2]))
+                    parts = [source.chunk(index) for source, index in job[1]]
+                    written = file.write(parts[0] if len(parts) == 1 else b"".join(parts))
         except BaseException as failure:
             failures.append(failure)
 
