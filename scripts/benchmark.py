@@ -69,14 +69,15 @@ def peers(folder, runs):
     for name, verified in (("100MB", False), ("500MB", False), ("4GB", False), ("500MB", True)):
         source, external, weightless = model(folder, name), name == "4GB", out.with_name("weightless.onnx")
         surgeon, then = [BIN / "polygraphy", "surgeon"], [[*PEERS, "run", out]] * verified
+        checked, apart = ["--no-verify"] * (not verified), ["--save-external-data"] * external
         nbytes = max(path.stat().st_size for path in source.parent.iterdir())
         tools = {
-            "onnxinit": [[BIN / "onnxinit", "reinit", source, "-o", out, "--kaiming", *["--no-verify"] * (not verified)]],
+            "onnxinit": [[BIN / "onnxinit", "reinit", source, "-o", out, "--kaiming", *checked]],
             "floor": [[*PEERS, "floor", nbytes, out], *[[*PEERS, "run", source]] * verified],
             "randomizer": [[sys.executable, "-m", "onnxruntime.tools.onnx_randomizer", "-m", source, "-o", out,
                             *["--use_external_data_format", "--all_tensors_to_one_file"] * external], *then],
             "polygraphy": [[*surgeon, "weight-strip", source, "-o", weightless],
-                           [*surgeon, "weight-reconstruct", weightless, "-o", out, *["--save-external-data"] * external], *then],
+                           [*surgeon, "weight-reconstruct", weightless, "-o", out, *apart], *then],
             "onnx-ir": [[*PEERS, "onnx-ir", source, out], *then],
         }  # fmt: skip
         slow = {tool: tools.pop(tool) for tool in ("randomizer", "polygraphy") if external}  # a minute each

@@ -7,6 +7,7 @@ Writes FOLDER/NAME/{trained,perturbed}/model.onnx for scripts/twins.py. Needs th
 
 import os
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -102,6 +103,51 @@ def smollm2(path, perturbed):
     export(Named(model, ["input_ids"]), {"input_ids": TOKENS}, path, dynamo=True)
 
 
+def untrained(make, half=False):
+    """These twins differ by the seed of their default weights."""
+
+    def build(path, perturbed):
+        torch.manual_seed(perturbed)
+        model, image = make(), IMAGE["pixel_values"]
+        for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+            torch.nn.init.normal_(norm.bias, std=0.01)  # so that the exporter merges no equal tensors
+            torch.nn.init.uniform_(norm.weight, 0.1, 0.2)
+        model, image = (model.half(), image.half()) if half else (model, image)
+        export(Named(model, IMAGE), {"pixel_values": image}, path, dynamo=False)
+
+    return build
+
+
+class UNet(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        nn, widths = torch.nn, [16, 32, 64, 128]
+
+        def block(inputs, outputs):
+            return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.ReLU())
+
+        self.down = nn.ModuleList(block(a, b) for a, b in pairwise([3, *widths]))
+        self.up = nn.ModuleList(nn.ConvTranspose2d(a, b, 2, 2) for a, b in pairwise(widths[::-1]))
+        self.join = nn.ModuleList(block(a, b) for a, b in pairwise(widths[::-1]))
+        for norm in (module for module in self.modules() if isinstance(module, nn.GroupNorm)):
+            for parameter in norm.parameters():
+                nn.init.normal_(parameter)
+
+    def forward(self, pixel_values):
+        skips = [self.down[0](pixel_values)]
+        for block in self.down[1:]:
+            skips.append(block(torch.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for up, join in zip(self.up, self.join, strict=True):
+            x = join(torch.cat([up(x), skips.pop()], 1))
+        return (x,)
+
+
+def classifier(name, **config):
+    config = getattr(transformers, f"{name}Config")(num_labels=1000, **config)
+    return getattr(transformers, f"{name}ForImageClassification")(config)
+
+
 def minilm(path, perturbed):
     """Perturb the published ONNX file, whose float initializers are exactly its parameters."""
     from huggingface_hub import hf_hub_download
@@ -174,6 +220,9 @@ MODELS = {
     "resnet50_unfolded": resnet(dynamo=False, do_constant_folding=False),
     "resnet50_dynamo": resnet(dynamo=True),
     "resnet50_dynamo_unfolded": resnet(dynamo=True, optimize=False),
+    "resnet152_float16": untrained(lambda: classifier("ResNet", depths=[3, 8, 36, 3]), half=True),
+    "mobilenet_v2": untrained(lambda: classifier("MobileNetV2", tf_padding=False)),
+    "unet": untrained(UNet),
     "vit": vit,
     "distilgpt2": distilgpt2,
     "whisper": whisper,

@@ -25,11 +25,11 @@ RULES = {"xavier": {}, "kaiming": {"kaiming": True}, "kaiming_prelu": {"kaiming"
 
 
 def plain_net(rectifier):
-    """27 convolutions of 32 channels, pooled after the first and the fourteenth, then 3 dense layers."""
+    """27 convolutions of 32 channels, then 3 dense layers."""
     layers = []
     for i in range(27):
-        layers += [nn.Conv2d(32 if i else 1, 32, 3, padding=1), rectifier(32), *[nn.MaxPool2d(2)] * (i in (0, 13))]
-    dense = [nn.Linear(128, 128), rectifier(128), nn.Linear(128, 128), rectifier(128), nn.Linear(128, 10)]
+        layers += [nn.Conv2d(32 if i else 1, 32, 3, padding=1), rectifier(32)]
+    dense = [nn.Linear(2048, 128), rectifier(128), nn.Linear(128, 128), rectifier(128), nn.Linear(128, 10)]
     return nn.Sequential(*layers, nn.Flatten(), *dense)
 
 

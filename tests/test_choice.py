@@ -27,6 +27,7 @@ NORM = {"g", "b", "m", "v"}
         ({"keep": "st*"}, {"hw", "hb", *NORM}),
         ({"only": "head", "keep": "hb"}, {"hw"}),
         ({"op_types": "conv, MatMul"}, {"cw", "cb", "hw", "hb"}),
+        ({"op_types": "Conv,Gemm"}, {"cw", "cb"}),
         ({"op_types": ["BatchNormalization"]}, NORM),
         ({"learned": "half"}, {"cw", "cb", "hw", "hb", "half", *NORM}),
     ],

@@ -34,14 +34,16 @@ LAYERS = {
     "transpose": (IMAGE, 4, "k = Transpose<perm=[3,2,0,1]>(w)  y = Conv(x, k)", (3, 3, 16, 32), 144, 288),
     "reshape": (IMAGE, 4, "k = Reshape(w, s)  y = Conv(x, k)", (4608,), 144, 288, {"s": [32, -1, 3, 3]}),
     "unsqueeze": (IMAGE, 4, "k = Unsqueeze(w, a)  y = Conv(x, k)", (64, 16, 3), 48, 192, {"a": [2]}),
-    "split": (ROWS, 2, "p, q = Split<axis=1, num_outputs=2>(w)  m = MatMul(x, p)  n = MatMul(x, q)  y = Add(m, n)", (128, 96), 128, 48),
+    "split": (ROWS, 2, "p, q = Split<axis=1, num_outputs=2>(w)  m = MatMul(x, p)  n = MatMul(x, q)  y = Add(m, n)",
+        (128, 96), 128, 48),
     "concat": (ROWS, 2, "k = Concat<axis=1>(w, v)  y = MatMul(x, k)", (128, 32), 128, 48, {"v": (128, 16)}),
     "scaled": (ROWS, 2, "k = Mul(w, half)  y = MatMul(x, k)", (128, 48), 128, 48, {"half": 0.5}),
     "fused_conv": (IMAGE, 4, 'y = com.microsoft.FusedConv<activation="Relu">(x, w)', (32, 16, 3, 3), 144, 288),
     "fused_matmul": (TOKENS, 3, "y = com.microsoft.FusedMatMul<transB=1>(x, w)", (48, 128), 128, 48),
     "attention": (TOKENS, 3, "y = com.microsoft.Attention<num_heads=4>(x, w, b)", (128, 384), 128, 384, {"b": (384,)}),
     "if": (f"{ROWS}, bool c", 2, """k = If(c) <then_branch = t () => (float[128,48] a) { a = Identity(w) },
-        else_branch = e () => (float[128,48] b) { b = Identity(v) }>  y = MatMul(x, k)""", (128, 48), 128, 48, {"v": (128, 48)}),
+        else_branch = e () => (float[128,48] b) { b = Identity(v) }>  y = MatMul(x, k)""",
+        (128, 48), 128, 48, {"v": (128, 48)}),
     "scan": (ROWS, 2, """y = Scan<num_scan_inputs=1, body = b (float[2,128] h, float[128,128] k) => (float[2,128] n) {
         n = MatMul(h, k) }>(x, w)""", (3, 128, 128), 128, 128),
     "loop_carried": (ROWS, 2, """y, z = Loop(n, "", x, w) <body = b (int64 i, bool c, float[2,128] h, float[128,128] k)
@@ -83,7 +85,8 @@ def test_typed_fields_in_constant_nodes_are_replaced(dtype):
 def test_weights_in_a_function_and_in_its_caller_s_attribute():
     model = build("""(float[2,128] x) => (float[2,48] y) { y = local.Block(x) }
         <domain: "local", opset_import: ["": 17]>
-        Block <given> (v) => (out) { k = Constant<value: tensor = @given>()  m = MatMul(v, k)  out = MatMul(m, own) }""")
+        Block <given> (v) => (out) { k = Constant<value: tensor = @given>()
+            m = MatMul(v, k)  out = MatMul(m, own) }""")
     model.graph.node[0].attribute.append(helper.make_attribute("given", numpy_helper.from_array(trained(128, 64))))
     own = helper.make_node("Constant", [], ["own"], value=numpy_helper.from_array(trained(64, 48)))
     model.functions[0].node.insert(0, own)

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, cli, conv_relu, files, save, sparse_file_model
+from helpers import COMMAND, build, cli, conv_relu, files, save, sparse_file_model
 
 import onnxinit
 
@@ -68,6 +68,23 @@ def test_an_interrupt_leaves_no_staged_file(tmp_path, number):
     assert "Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["big.data", "m.onnx"]
+
+
+@posix
+def test_an_interrupt_ends_a_run_that_never_would(tmp_path):
+    text = """(float[1,4] x) => (float[1,4] y) { y = Loop(forever, "", x) <body = b (int64 i, bool c, float[1,4] h)
+        => (bool d, float[1,4] g) { d = Identity(c)  g = MatMul(h, w) }> }"""
+    source = save(build(text, w=(4, 4), forever=2**62), tmp_path / "m.onnx")
+    with subprocess.Popen([*COMMAND, "reinit", source], stderr=subprocess.PIPE) as process:
+        while not list(tmp_path.glob(".onnxinit-*/*.onnx")):
+            time.sleep(0.01)
+        time.sleep(1)
+        process.terminate()
+        try:
+            assert process.communicate(timeout=60)[1].strip() == b"Aborted!"
+        finally:
+            process.kill()
+    assert list(files(tmp_path)) == ["m.onnx"]
 
 
 def test_a_disk_that_fills_up_midway(tmp_path, monkeypatch):

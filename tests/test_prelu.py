@@ -107,7 +107,8 @@ def test_no_quantizer_clips_the_new_negative_half():
 
 @pytest.mark.parametrize("options", [{"only": "second"}, {"keep": "first"}, {"op_types": "Gemm"}])
 def test_choice(options):
-    text = "(float[2,4] x) => (float[2,4] y) { m = MatMul(x, w)  [first] r = Relu(m)  g = Gemm(r, w)  [second] y = Relu(g) }"
+    text = """(float[2,4] x) => (float[2,4] y) {
+        m = MatMul(x, w)  [first] r = Relu(m)  g = Gemm(r, w)  [second] y = Relu(g) }"""
     result = onnxinit.relu_to_prelu(build(text, w=(4, 4)), **options)
     assert [node.op_type for node in result.model.graph.node] == ["MatMul", "Relu", "Gemm", "PRelu"]
 

@@ -33,14 +33,14 @@ STEPS = [  # {x} and {z} are earlier values, {y} is the new one, and {p} and {q}
 
 def random_model(structure, training):
     rng, values = random.Random(structure), np.random.default_rng([structure, training])
-    nodes, learned = ["h0 = MatMul(x, first)"], {"first": (WIDTH, WIDTH)}
+    nodes, learned = ["h0 = local.F(x, first)"], {"first": (WIDTH, WIDTH)}
     for i in range(1, count := rng.randrange(3, 15)):
         text, *shapes = rng.choice(STEPS)
         nodes.append(text.format(x=f"h{i - 1}", z=f"h{rng.randrange(i)}", y=f"h{i}", p=f"p{i}", q=f"q{i}"))
         learned |= {f"{name}{i}": shape for name, shape in zip("pq", shapes, strict=True) if shape is not None}
     function = '<domain: "local", opset_import: ["": 17]> F (v, k) => (out) { out = MatMul(v, k) }'
-    model = build(f"(float[2,24] x, bool flag) => (float[2,24] h{count - 1}) {{ {' '.join(nodes)} }} {function}".replace(
-        "h0 =", "unused = local.F(x, first)  h0 ="), half=0.5)  # fmt: skip
+    head = f"(float[2,24] x, bool flag) => (float[2,24] h{count - 1})"
+    model = build(f"{head} {{ {' '.join(nodes)} }} {function}", half=0.5)
     for name, shape in learned.items():
         tensor = numpy_helper.from_array(np.asarray(values.normal(1, 0.3, shape), np.float32), name)
         if rng.random() < 0.3:

@@ -27,7 +27,8 @@ def formats(seed):
     def scales(*shape):
         return rng.uniform(0.1, 0.2, shape).astype(np.float32)
 
-    qdq, dynamic = "d = DequantizeLinear{}(w, s, z)  y = MatMul(x, d)", "q, xs, xz = DynamicQuantizeLinear(x)"
+    qdq = "d = DequantizeLinear{}(w, s, z)  y = MatMul(x, d)"
+    dynamic = "q, xs, xz = DynamicQuantizeLinear(x)  i = MatMulInteger(q, w, xz, z)"
     nbits = f"y = com.microsoft.MatMulNBits<K={K}, N={N}, block_size=32, bits={{}}>(x, w, s{{}})"
     listed = {
         "per_tensor": (qdq.format(""), codes(np.uint8, K, N), scales(), codes(np.uint8)),
@@ -42,9 +43,10 @@ def formats(seed):
                        codes(np.int8, N, K), scales(N), codes(np.int8, N)),
         "by_hand": ("c = Cast<to=1>(w)  u = Sub(c, z)  d = Mul(u, s)  y = MatMul(x, d)",
                     codes(np.uint8, K, N), scales(N), codes(np.float32, N)),
-        "matmul_integer": (f"{dynamic}  i = MatMulInteger(q, w, xz, z)  c = Cast<to=1>(i)  m = Mul(xs, s)  y = Mul(c, m)",
+        "matmul_integer": (f"{dynamic}  c = Cast<to=1>(i)  m = Mul(xs, s)  y = Mul(c, m)",
                            codes(np.uint8, K, N), scales(N), codes(np.uint8, N)),
-        "dynamic_fused": ("y = com.microsoft.DynamicQuantizeMatMul(x, w, s, z)", codes(np.uint8, K, N), scales(), codes(np.uint8)),
+        "dynamic_fused": ("y = com.microsoft.DynamicQuantizeMatMul(x, w, s, z)",
+                          codes(np.uint8, K, N), scales(), codes(np.uint8)),
         "nbits4": (nbits.format(4, ", z"), codes(np.uint8, N, 4, 16), scales(N, 4), codes(np.uint8, N, 2)),
         "nbits4_symmetric": (nbits.format(4, ""), codes(np.uint8, N, 4, 16), scales(N * 4), None),
         "nbits8": (nbits.format(8, ""), codes(np.uint8, N, 4, 32), scales(N, 4), None),
@@ -197,6 +199,14 @@ def test_dynamic_lstm_attention_and_convolution(tmp_path, nodes, tensors, fan):
     assert_uniform((after["w_quantized"] - after["w_zero_point"].astype(float)) * after["w_scale"], fan)
 
 
+def test_a_bias_that_is_quantized_as_the_model_runs_becomes_zero():
+    text = f"""{HEAD} {{ q, xs, xz = DynamicQuantizeLinear(x)  m = Mul(xs, s)  d = Div(b, m)  r = Floor(d)
+        n = Cast<to=6>(r)  i = MatMulInteger(q, w, xz)  a = Add(i, n)  c = Cast<to=1>(a)  y = Mul(c, m) }}"""
+    result = onnxinit.reinit(build(text, w=np.ones((K, N), np.int8), s=(), b=(N,)), factor_type="in").model
+    assert not arrays(result)["b"].any()
+    assert_uniform(run(result, EYE)[0], K)
+
+
 def test_a_quantized_constant_stays():
     text = "(float[2,4] x) => (float[2,4] y) { m = MatMul(x, w)  d = DequantizeLinear(c, s, z)  y = Div(m, d) }"
     model = build(text, w=(4, 4), c=np.uint8(255), s=np.float32(2**0.5 / 255), z=np.uint8(0))
@@ -205,5 +215,5 @@ def test_a_quantized_constant_stays():
 
 def test_codes_that_cannot_be_negative_are_refused():
     text = f"{HEAD} {{ d = DequantizeLinear(w, s)  y = MatMul(x, d) }}"
-    with pytest.raises(onnxinit.OnnxInitError, match="'w'.*no zero point"):
+    with pytest.raises(onnxinit.OnnxInitError, match=r"'w'.*no zero point"):
         onnxinit.reinit(build(text, w=np.ones((K, N), np.uint8), s=()))

@@ -104,7 +104,8 @@ def test_external_data_on_request_or_when_it_would_not_fit(tmp_path, monkeypatch
 
 def test_external_constants_in_branches_and_functions_run(tmp_path):
     model = build("""(bool c, float[2,32] x) => (float[2,32] y) { y = If(c) <
-        then_branch = t () => (float[2,32] a) { a = local.F(x) }, else_branch = e () => (float[2,32] b) { b = local.F(x) }> }
+        then_branch = t () => (float[2,32] a) { a = local.F(x) },
+        else_branch = e () => (float[2,32] b) { b = local.F(x) }> }
         <domain: "local", opset_import: ["": 17]> F (v) => (out) { out = MatMul(v, k) }""")
     model.functions[0].node.insert(
         0, helper.make_node("Constant", [], ["k"], value=numpy_helper.from_array(noise(32, 32)))

@@ -30,9 +30,8 @@ def test_stripped_file_is_one_small_file_that_refills_as_its_source(tmp_path, ex
     assert stripped.doc_string == "TRT_WEIGHTLESS"
     for tensor, original in zip(stripped.graph.initializer, language_model().graph.initializer, strict=True):
         assert (tensor.name, tensor.dims, tensor.data_type) == (original.name, original.dims, original.data_type)
-        assert (tensor.raw_data, tensor.doc_string) == (
-            (original.raw_data, "") if tensor.name == "mask" else (b"", "TRT_WEIGHTLESS/")
-        )
+        unmarked = {"mask": (original.raw_data, ""), "gain": (np.float32(1).tobytes(), "")}
+        assert (tensor.raw_data, tensor.doc_string) == unmarked.get(tensor.name, (b"", "TRT_WEIGHTLESS/"))
     direct, refilled = (arrays(onnxinit.reinit(path, seed=5, kaiming=True).output) for path in (source, result.output))
     assert all(np.array_equal(direct[name], refilled[name]) for name in direct)
     assert (tmp_path / "m.stripped.reinit.onnx.data").exists() == external
@@ -50,7 +49,7 @@ def test_format_1_still_refills():
 def test_a_newer_format_is_refused():
     stripped = onnxinit.strip(conv_relu()).model
     stripped.metadata_props[0].value = json.dumps({"format": 2})
-    with pytest.raises(onnxinit.OnnxInitError, match="format 2. Upgrade"):
+    with pytest.raises(onnxinit.OnnxInitError, match=r"format 2\. Upgrade"):
         onnxinit.reinit(stripped)
 
 
@@ -66,7 +65,7 @@ def test_polygraphy_s_marks_are_filled_and_removed():
 
 def test_a_weightless_model_is_not_passed_on_half_filled():
     stripped = onnxinit.strip(conv_relu()).model
-    with pytest.raises(onnxinit.OnnxInitError, match="'w'.*no values"):
+    with pytest.raises(onnxinit.OnnxInitError, match=r"'w'.*no values"):
         onnxinit.reinit(stripped, keep="w")
     with pytest.raises(onnxinit.OnnxInitError, match="'w' has no values"):
         onnxinit.relu_to_prelu(stripped)
@@ -96,7 +95,7 @@ def test_without_data_gives_what_the_whole_model_would(tmp_path):
 def test_without_data_refuses_what_may_be_a_constant(tmp_path):
     source = save(language_model(), tmp_path / "m.onnx", external=True)
     (tmp_path / "m.onnx.data").unlink()
-    with pytest.raises(onnxinit.OnnxInitError, match="Cannot replace 'gain', 'mask': .*may be a constant"):
+    with pytest.raises(onnxinit.OnnxInitError, match=r"Cannot replace 'gain', 'mask': .*may be a constant"):
         onnxinit.reinit(source, without_data=True)
 
 

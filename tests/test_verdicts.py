@@ -78,6 +78,8 @@ FIXED = {
     "anchor_sizes": (MUL, np.broadcast_to(np.reshape([10, 13, 16, 30, 33, 23], (3, 1, 1, 2)), (3, 8, 8, 2))),
     "image_mean": ("y = Sub(h, t)", [0.485, 0.456, 0.406]),
     "start_state": ('y = LSTM(h, h, h, "", "", t)', np.full((1, 1, 8), 0.5)),
+    "padding_mask": ("y = Mul(m, t)", [1, 1, 1, 1, 1, 0, 0, 0]),
+    "accumulator": ("y = Add(m, t)", np.zeros((2, 8))),
     "linspace": (MUL, np.linspace(-1, 1, 28)),
 }
 SINGLE_ONLY = {
@@ -190,7 +192,8 @@ def test_parameters_in_arithmetic_become_neutral(name):
 
 
 def test_weight_norm_pair():
-    text = "(float[2,128] x) => (float[2,48] y) { n = ReduceL2<axes=[0]>(v)  d = Div(g, n)  w = Mul(d, v)  y = MatMul(x, w) }"
+    text = """(float[2,128] x) => (float[2,48] y) {
+        n = ReduceL2<axes=[0]>(v)  d = Div(g, n)  w = Mul(d, v)  y = MatMul(x, w) }"""
     after = fresh(build(text, v=(128, 48), g=(1, 48)))
     assert_uniform(after["v"], 128)
     assert (after["g"] == 1).all()
@@ -222,7 +225,8 @@ def test_readers_that_disagree_get_a_copy_each():
 
 @pytest.mark.parametrize(("values", "draws"), [(np.zeros((64, 64), np.float32), 3), (trained(64, 64), 1)])
 def test_a_shared_weight_stays_shared_unless_an_exporter_merged_it(values, draws):
-    text = """(float[2,64] x) => (float[2,64] y) { a = MatMul(x, w)  i = Identity(w)  b = MatMul(a, i)  y = local.F(b, w) }
+    text = """(float[2,64] x) => (float[2,64] y) {
+        a = MatMul(x, w)  i = Identity(w)  b = MatMul(a, i)  y = local.F(b, w) }
         <domain: "local", opset_import: ["": 17]> F (v, k) => (out) { out = MatMul(v, k) }"""
     after = fresh(build(text, w=values))
     assert len({weight.tobytes() for weight in after.values()}) == len(after) == draws
@@ -266,7 +270,8 @@ def test_values_hidden_elsewhere_in_the_file_do_not_survive():
 
 def test_scaler_and_linear_classifier():
     model = build(
-        "(float[2,64] x) => (int64[2] y, float[2,32] p) { s = ai.onnx.ml.Scaler(x)  y, p = ai.onnx.ml.LinearClassifier(s) }"
+        """(float[2,64] x) => (int64[2] y, float[2,32] p) {
+        s = ai.onnx.ml.Scaler(x)  y, p = ai.onnx.ml.LinearClassifier(s) }"""
     )
     labels = list(range(100, 132))
     given = [{"offset": trained(64), "scale": trained(64)}, {"coefficients": trained(2048), "intercepts": trained(32)}]
@@ -282,10 +287,10 @@ def test_scaler_and_linear_classifier():
 
 CODES = np.random.default_rng(0).integers(0, 16, (8, 8))
 REFUSED = {
-    "trees": ("""y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1, nodes_nodeids=[0], nodes_treeids=[0], nodes_featureids=[0],
-        nodes_modes=["LEAF"], nodes_values=[0.0], nodes_truenodeids=[0], nodes_falsenodeids=[0], target_ids=[0],
-        target_nodeids=[0], target_treeids=[0], target_weights=[1.2345678]>(m)""", {}),
-    "vectors": ("y = ai.onnx.ml.SVMRegressor<coefficients=[1.0], support_vectors=[1.0], rho=[0.0], n_supports=1>(m)", {}),
+    "trees": ("""y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=1, nodes_nodeids=[0], nodes_treeids=[0],
+        nodes_featureids=[0], nodes_modes=["LEAF"], nodes_values=[0.0], nodes_truenodeids=[0], nodes_falsenodeids=[0],
+        target_ids=[0], target_nodeids=[0], target_treeids=[0], target_weights=[1.2345678]>(m)""", {}),
+    "vectors": ("y = ai.onnx.ml.SVMRegressor<coefficients=[1.0], support_vectors=[1.0], rho=[0.0]>(m)", {}),
     "packed": ("y = acme.Gptq(m, t)", {"t": CODES.astype(np.int32) * 99991}),
     "bnb": ("y = com.microsoft.MatMulBnb4(m, t)", {"t": CODES.astype(np.uint8)}),
     "codebook": ("y = Gather(c, t)", {"c": (16,), "t": CODES}),

@@ -20,6 +20,15 @@ def test_a_non_finite_output_fails_names_the_layer_and_writes_nothing(tmp_path):
     assert list(files(tmp_path)) == ["m.onnx"]
 
 
+def test_a_division_of_zeros_points_to_jitter():
+    text = "(float[1,4] x) => (float[1,4] y) { z = Sub(x, x)  g = Gemm(z, w, b)  y = Div(g, g) }"
+    model = build(text, w=(4, 4), b=(4,))
+    with pytest.raises(OnnxInitError, match=r"--jitter 0\.01"):
+        onnxinit.reinit(model)
+    assert onnxinit.reinit(model, jitter=0.01).verification.status == "verified"
+    assert onnxinit.strip(model).verification.status == "verified"
+
+
 def test_a_float16_overflow_fails_though_the_cpu_hides_it():
     text = "(float16[8,64] x) => (float16[8,64] y) { [up] a = MatMul(x, w)  [over] b = MatMul(a, v)  y = Tanh(b) }"
     model = build(text, w=trained(64, 64, dtype=np.float16), v=trained(64, 64, dtype=np.float16))
@@ -67,9 +76,12 @@ def test_an_invalid_model_fails():
 
 
 GUESSES = {
-    "one_size_a_name": ("(float[B,T,4] x, float[B,T,4] z) => (float[B,T,4] y) { y = Add(x, z) }", {}, {"z": (1, 32, 4)}),
-    "indices": ("(int64[B,T] x) => (float[B,T,4] y) { c = Cast<to=6>(x)  y = Gather(t, c) }", {"t": (2, 4)}, {"x": (1, 32)}),
-    "larger_image": ("(float[B,C,H,W] x) => (float[B,1,?,?] y) { y = Conv(x, w) }", {"w": (1, 3, 40, 40)}, {"x": (1, 3, 64, 64)}),
+    "one_size_a_name": ("(float[B,T,4] x, float[B,T,4] z) => (float[B,T,4] y) { y = Add(x, z) }", {},
+                        {"z": (1, 32, 4)}),
+    "indices": ("(int64[B,T] x) => (float[B,T,4] y) { c = Cast<to=6>(x)  y = Gather(t, c) }", {"t": (2, 4)},
+                {"x": (1, 32)}),
+    "larger_image": ("(float[B,C,H,W] x) => (float[B,1,?,?] y) { y = Conv(x, w) }", {"w": (1, 3, 40, 40)},
+                     {"x": (1, 3, 64, 64)}),
     "lengths": ("(float[T,1,4] x, int32[1] n) => (float[T,1,1,2] y) { y = RNN<hidden_size=2>(x, w, r, \"\", n) }",
                 {"w": (1, 2, 4), "r": (1, 2, 2)}, {"n": (1,)}),
     "positive": ("(float[2,8] x) => (float[2,8] y) { y = Log(x) }", {}, {"x": (2, 8)}),
@@ -157,7 +169,7 @@ def test_audit_finds_a_scalar_and_a_changed_interface():
 @pytest.mark.skipif(choose_gpu("auto") is not None, reason="needs a machine without a GPU")
 def test_without_a_gpu_auto_is_the_cpu_and_cuda_is_an_error(capfd):
     assert onnxinit.verify(conv_relu()).verification.provider == "CPUExecutionProvider"
-    with pytest.raises(OnnxInitError, match="CUDA is not usable: .*--device cpu"):
+    with pytest.raises(OnnxInitError, match=r"CUDA is not usable: .*--device cpu"):
         onnxinit.verify(conv_relu(), device="cuda")
     assert capfd.readouterr() == ("", "")
 

@@ -99,11 +99,16 @@ class Analysis:
                 if codes.tensor in self._found and not self.finding(codes.tensor).verdict.learned:
                     continue
                 return Verdict(Role.CODING, True, f"the {what} of {codes.tensor.name}")
-            if codes.quantizer or any(scale.absent or not evident(scale.read()).all() for scale in codes.scales):
+            if codes.quantizer or not all(map(self._is_convention, codes.scales)):
                 return Verdict(Role.CODING, True, f"the {what} of an activation")
         if stored.absent:
             return Verdict(Role.CODING, False, where(use), refusal="it has no values, and is a constant")
         return Verdict(Role.CODING, False, f"the {what} of a fixed tensor or an input")
+
+    def _is_convention(self, scale: Stored) -> bool:
+        """Whether a quantized input's scale is one such as 1/255, rather than a statistic of training data."""
+        forced = self._forced and self._forced(scale, ())
+        return not forced and not scale.absent and bool(evident(scale.read()).all())
 
 
 def _rank(verdict: Verdict) -> tuple[bool, int]:

@@ -303,6 +303,9 @@ def _passed_in(node: Node, body: GraphProto) -> Iterator[tuple[int, str]]:
 def _mark_static(nodes: list[Node]) -> None:
     for node in nodes:
         kind = node.facts.kind
+        if node.op == "DynamicQuantizeLinear":  # Its scale and zero point are units, whatever they are measured on.
+            for unit in filter(None, node.outputs[1:]):
+                unit.static = True
         if kind is Kind.CONTROL or node.bodies or not (kind is Kind.SOURCE or any(v.static for v in node.inputs if v)):
             continue
         if node.op == "Gather" and _is_lookup(node):

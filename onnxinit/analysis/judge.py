@@ -13,11 +13,12 @@ from onnxinit.analysis.layouts import Layout, layout
 from onnxinit.analysis.operators import Kind, Role
 from onnxinit.analysis.scalars import FLOAT32_EPS, evident
 from onnxinit.analysis.shapes import Shapes
-from onnxinit.analysis.stored import Stored
+from onnxinit.analysis.stored import Array, Stored
 from onnxinit.analysis.tables import FEW_VALUES, Decode, fixed_table, fixed_weight
 from onnxinit.analysis.uses import DRAWN, Use
 
 IMAGE_CHANNELS = 3
+MAX_HEAD = 256
 FEW_AFTER_LAYER = 4  # box deviations and image statistics; any more short numbers there are a rounded parameter
 _PARAMETER_SLOTS = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.SLOPE}
 _BOUNDS = {"Max", "Min", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Mod"}
@@ -71,7 +72,8 @@ class Judge:
             if self._may_be_fixed(stored, use, role):
                 return Verdict(role, False, "may be a constant", refusal="it has no values, and may be a constant")
         elif not forced and (reason := self._reason_to_keep(stored, use, role)):
-            return Verdict(role, False, reason)
+            is_real = stored.is_float or stored in self.quantization.of_tensor
+            return Verdict(role if is_real or role is Role.UNREAD else Role.SETTING, False, reason)
         role = Role.DATA if role is Role.SETTING else role
         return Verdict(role, True, where(use), found, self._refusal(stored, use, role))
 
@@ -106,8 +108,6 @@ class Judge:
             return None if stored.constant() is not None else self._table(stored, FEW_AFTER_LAYER)
         if node and self._is_image_statistic(stored, use):
             return "statistics of the input image"
-        if role is Role.DATA and stored.constant() == 0 and self._is_untrained_token(stored, use):
-            return None
         return self._table(stored, FEW_VALUES)
 
     def _reason_to_keep_integers(self, stored: Stored, use: Use) -> str | None:
@@ -133,7 +133,7 @@ class Judge:
         if stored.bits != 16 or not stored.is_float or node is None:
             return self._number(stored, True)
         if not self._number(stored, True):
-            return False
+            return use.role is Role.FACTOR and places.feeds_softmax(node) and self._scales_head(stored)
         readers, learned_peers = self._half_scalars
         if readers[stored.read().tobytes()] >= _REPEATS[stored.dtype.name]:
             return True
@@ -143,6 +143,16 @@ class Judge:
         after_lookup = layer is not None and layer.facts.layout == "table"
         witnessed = node.op == "Pow" or after_lookup or places.feeds_softmax(node) or places.on_input(node)
         return witnessed or self._number(stored, False)
+
+    @cached_property
+    def _head_widths(self) -> Array:
+        widths = {size for holding in self.graph.holdings for size in holding.stored.shape}
+        return np.array([head for head in range(2, MAX_HEAD + 1) if any(width % head == 0 for width in widths)])
+
+    def _scales_head(self, stored: Stored) -> bool:
+        """Whether it is the root of a head's width, or that root's inverse, for a width that divides a layer's."""
+        heads = self._head_widths
+        return bool((np.concatenate([heads**0.5, heads**-0.5]).astype(stored.dtype) == stored.read()[0]).any())
 
     def _evident_number(self, stored: Stored, witnessed: bool) -> bool:
         if stored.dtype.kind == "c":
@@ -169,10 +179,6 @@ class Judge:
         if not node or stored.size != IMAGE_CHANNELS or not stored.is_vector or not places.on_input(node):
             return False
         return len(self.shapes.inferred(places.activations(node)[0]) or ()) >= 3
-
-    def _is_untrained_token(self, stored: Stored, use: Use) -> bool:
-        """Zeros that are added to a layer's output as a position table is. A mask of zeros follows no layer."""
-        return use.role is Role.ADDEND and use.end.node is not None and places.layer_before(use.end.node) is not None
 
     def _may_be_fixed(self, stored: Stored, use: Use, role: Role) -> bool:
         """Judge a tensor that has no values by its place alone."""

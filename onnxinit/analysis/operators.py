@@ -22,7 +22,7 @@ class Role(StrEnum):
     ADDEND = "addend"
     FACTOR = "factor"
     STATE = "state"
-    DATA = "data"
+    DATA = "other"
     UNREAD = "unread"
     SETTING = "setting"
     SHAPE = "shape"  # only its shape or type is read

@@ -32,8 +32,6 @@ def upstream(node: Node) -> Iterator[Node]:
     """Yield the nodes before this one, for as long as each only scales or shifts one activation."""
     for _ in range(MAX_STEPS):
         given = activations(node)
-        if len(given) == 2 and node.op == "Mul":  # An integer product's scale is computed from its input.
-            given = [value for value in given if (made := maker(value)) and made.facts.coded and has_weight(made)]
         if len(given) != 1 or not (before := maker(given[0])):
             return
         yield (node := before)

@@ -46,7 +46,7 @@ def fixed_table(stored: Stored, decode: Decode | None = None, few: int = FEW_VAL
             return "one plain value throughout"
         if plain and len(levels) <= 4 and (abs(levels) >= MASK_FILL).any() and not integer:
             return "a mask"
-        if plain and flat.size <= few:
+        if plain and flat.size <= (FEW_VALUES if set(abs(levels)) <= {0, 1} and len(levels) == 2 else few):
             return "a few short numbers"
         repetitive = len(levels) <= flat.size // 2 and eps <= FLOAT32_EPS
         if (plain or (repetitive and _ratios(sample))) and (_regular(table, levels) or _sorted(flat)):

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal as signals
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import onnxinit
-from onnxinit.cli import options
+from onnxinit.cli import interrupts, options
 from onnxinit.errors import OnnxInitError
 
 if TYPE_CHECKING:
@@ -223,9 +222,9 @@ def run() -> None:
     """The console script. It has the process to itself, so it may tune it."""
     gc.disable()  # The index of a large graph is millions of live objects, and nothing else is garbage.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin on the writer's cores.
-    signals.signal(signals.SIGTERM, signals.default_int_handler)  # so that staged files are removed
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        main()
+        with interrupts.prompt():
+            main()
     finally:
         gc.freeze()  # Otherwise the interpreter walks all those objects on its way out.

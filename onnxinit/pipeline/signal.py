@@ -22,6 +22,6 @@ def signal(
     if not any(map(places.has_weight, graph.nodes)):
         raise OnnxInitError("The model has no layer with a stored weight to measure. See `onnxinit inspect`.")
     try:
-        return measure_signal(feeder, feeder.guesses(BATCH, realistic=True), gpu)
+        return measure_signal(feeder, feeder.guesses(BATCH, large=True), gpu)
     except CannotRunError as error:
         raise CannotRunError(f"The model does not run: {error}.") from error

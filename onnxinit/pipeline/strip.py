@@ -22,6 +22,8 @@ from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
 from onnxinit.storage.write import Progress, to_proto
 
+REFILL_JITTER = 0.01  # Some graphs divide by a value that zero biases make zero, which is no fault of stripping.
+
 
 def strip(
     model: ModelLike,
@@ -57,7 +59,7 @@ def strip(
 
     def check(staged: Model, stack: ExitStack) -> Verification:
         refill = load(staged.path or to_proto(staged))
-        carry_out(make_plan(prepare(refill, Choice()), resolve(), 0, DEFAULT_SLOPE), feeds)
+        carry_out(make_plan(prepare(refill, Choice()), resolve(), 0, DEFAULT_SLOPE), feeds, jitter=REFILL_JITTER)
         weightless.unmark(refill)
         subject, source = Runner(replace(refill, path=None), gpu, stack), Runner(destination.source, gpu, stack)
         return verify_run(subject, source, Feeder(index(refill), feeds)).verification

@@ -16,10 +16,10 @@ from onnxinit.analysis.uses import DRAWN
 from onnxinit.records import LayerGain
 from onnxinit.rewrite.plan import Plan
 from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.probe import Probe
+from onnxinit.runtime.probe import FITTING_SEED, Probe
 
 SILENT_RMS = 1e-15  # below it, float32 squares vanish
-BATCH = 2  # where the batch size is free
+BATCH = 4  # where the batch size is free
 _PROPORTIONAL = (None, b"Relu", b"LeakyRelu")  # fused activations that keep a layer's output so
 
 
@@ -39,11 +39,11 @@ class _GainProbe(Probe):
             return raw
         first, divisor = self.divisors.get(self.weight_of[layer], (None, ""))
         if not first or not node.scope.within(first.scope):
-            self.report(layer, rms := self.rms(into, raw), node)
-            silent = self.op(
-                into, "Cast", self.op(into, "Less", rms, self.constant(into, SILENT_RMS)), to=TensorProto.FLOAT
-            )
-            divisor = self.op(into, "Add", rms, silent)
+            flat = self.flat(into, raw)
+            rms = self.op(into, "Sqrt", self.op(into, "ReduceMean", self.op(into, "Mul", flat, flat)))
+            self.report(layer, rms, node)
+            silent = self.op(into, "Less", rms, self.constant((SILENT_RMS,)))
+            divisor = self.op(into, "Add", rms, self.op(into, "Cast", silent, to=TensorProto.FLOAT))
             self.divisors[self.weight_of[layer]] = node, divisor
         return self.op(into, "Div", raw, divisor)
 
@@ -63,9 +63,7 @@ def calibrate(plan: Plan, feeder: Feeder) -> tuple[LayerGain, ...]:
         key = carriers[layer][0].stored.key
         weight_of[layer] = weight = ties[key].table if key in ties else key
         members[weight].update(carriers[layer])
-    found = (
-        _GainProbe(plan, weight_of).measure(feeder, feeder.guesses(BATCH, realistic=True), None) if weight_of else {}
-    )
+    found = _GainProbe(plan, weight_of).measure(feeder, feeder.guesses(BATCH, FITTING_SEED, large=True), None)
     gains, set_by = [], dict[str, Node]()
     for layer in layers:
         reason, rms = obstacles[layer], found.get(layer)

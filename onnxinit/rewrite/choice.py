@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
+from onnxinit.analysis.operators import OPERATORS
 from onnxinit.errors import OnnxInitError, some
 
 Patterns = str | Iterable[str]
@@ -31,6 +32,10 @@ class Globs:
             self._unused.pop(pattern, None)
         return bool(matched)
 
+    @property
+    def is_used(self) -> bool:
+        return len(self._unused) < len(self._compiled)
+
     def require_used(self, hint: str) -> None:
         if self._unused:
             raise OnnxInitError(f"{self.option} {some(self._unused)} matches nothing. {hint}")
@@ -46,6 +51,9 @@ class Choice:
         self.op_types = Globs("--op-type", words, re.IGNORECASE)
 
     def require_used(self, hint: str) -> None:
+        """A real operator that this model happens to lack is no mistake, so `Conv,Gemm` suits any model."""
+        if self.op_types.is_used:
+            self.op_types.match(OPERATORS)
         for globs in self._all():
             globs.require_used(hint)
 

@@ -44,7 +44,7 @@ def swap_relus(graph: Graph, choice: Choice, slope: float, shared: bool) -> tupl
         if reason := obstacles[id(node.proto)] or (None if id(node.proto) in chosen else "not chosen"):
             reports.append(ReluReport(node.name, False, None, reason))
             continue
-        shape, why_shared = _slope_shape(channels.get(node.output), shapes.inferred(node.output) == ())
+        shape, why_shared = _slope_shape(channels.get(node.output), not shapes.inferred(node.output))
         data_type = types[node.output]
         if abs(slope) > float(ml_dtypes.finfo(dtype_of(data_type)).max):
             raise OnnxInitError(f"The slope {slope} does not fit {dtype_of(data_type).name}. Pass a smaller --slope.")
@@ -118,10 +118,10 @@ def _clips(quantizer: Node, slope: float) -> bool:
     return bool(zero - codes.min < min(slope, 1) * (codes.max - zero))
 
 
-def _slope_shape(channels: Channels | None, is_scalar: bool) -> tuple[tuple[int, ...], str | None]:
+def _slope_shape(channels: Channels | None, may_be_scalar: bool) -> tuple[tuple[int, ...], str | None]:
     if channels and channels.size:
         return (channels.size, *[1] * (-1 - channels.axis)), None
-    return () if is_scalar else (1,), f"its channel {'count' if channels else 'axis'} is unknown"
+    return () if may_be_scalar else (1,), f"its channel {'count' if channels else 'axis'} is unknown"
 
 
 def _connect(node: Node, slope: str, editor: Editor, formals: dict[tuple[int, ...], tuple[str, int]]) -> None:

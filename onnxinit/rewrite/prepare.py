@@ -62,7 +62,7 @@ class Prepared:
 
 def prepare(model: Model, choice: Choice) -> Prepared:
     stripped = recipe.recall(model.proto, recipe.STRIP)
-    blank = set(stripped.get("attributes", ())) if stripped else set()
+    blank = set(stripped.get("blanked", ())) if stripped else set()
 
     def forced(stored: Stored, readers: Iterable[Node]) -> bool:
         if choice.learned.match([stored.name]) or (stripped and (stored.absent or stored.key in blank)):

@@ -10,20 +10,21 @@ from onnxinit.analysis.graph import Node, Value
 from onnxinit.analysis.operators import Kind, Role
 from onnxinit.rewrite.plan import Plan
 from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.probe import Probe
+from onnxinit.runtime.probe import FITTING_SEED, Probe
 
 HEADROOM = 1.25  # over the peak of the probe's one input
 ESTIMATED_PEAK = 5  # times the estimated RMS
-_WITHIN_ONE = {"Softmax", "Sigmoid", "HardSigmoid", "Tanh", "Erf"}
+# A squashing function often reaches its bound, which is then kept off the last code.
+_BOUNDS = {"Softmax": 1.0} | dict.fromkeys(("Sigmoid", "HardSigmoid", "Tanh", "Erf"), 1.02)
 
 
 def _activations(plan: Plan) -> list[Codes]:
     return [codes for codes in plan.prepared.requantized if not codes.tensor]
 
 
-def _is_bounded(codes: Codes) -> bool:
+def _bound(codes: Codes) -> float | None:
     maker = places.maker(codes.value)
-    return maker is not None and (maker.facts.as_float or maker.op) in _WITHIN_ONE
+    return _BOUNDS.get(maker.facts.as_float or maker.op) if maker else None
 
 
 def estimate_ranges(plan: Plan) -> dict[Codes, float]:
@@ -46,12 +47,12 @@ def estimate_ranges(plan: Plan) -> dict[Codes, float]:
             size, is_positive = size / math.sqrt(2), True
         sizes |= dict.fromkeys(node.outputs, min(max(size, 1e-30), 1e30))
         positive.update(node.outputs if is_positive else ())
-    return {codes: 1 if _is_bounded(codes) else ESTIMATED_PEAK * sizes.get(codes.value, 1) for codes in activations}
+    return {codes: _bound(codes) or ESTIMATED_PEAK * sizes.get(codes.value, 1) for codes in activations}
 
 
 def _combined(node: Node, sizes: list[float]) -> float:
     op = node.facts.as_float or node.op
-    if node.facts.kind is Kind.NORM or op in _WITHIN_ONE or (op == "Div" and len(sizes) > 1):
+    if node.facts.kind is Kind.NORM or op in _BOUNDS or (op == "Div" and len(sizes) > 1):
         return 1
     if node.facts.role(0) is Role.ADDEND:
         return math.hypot(*sizes)
@@ -64,13 +65,14 @@ class _RangeProbe(Probe):
     def computed(self, node: Node, raw: str, into: GraphProto) -> str:
         codes = self.quantization.codes.get(node.output) if node.output else None
         if codes in self.wanted and codes:
-            self.report(codes, self.peak(into, self.op(into, "Relu", raw) if is_one_sided(codes) else raw), node)
+            sizes = self.op(into, "Relu" if is_one_sided(codes) else "Abs", self.flat(into, raw))
+            self.report(codes, self.op(into, "ReduceMax", sizes), node)
         return raw
 
 
 def measure_ranges(plan: Plan, feeder: Feeder) -> dict[Codes, float]:
     """Run the filled model in float32. An activation that the run leaves at zero or does not reach is left out."""
     probe = _RangeProbe(feeder.graph, plan.prepared.analysis.quantization)
-    probe.wanted = {codes for codes in _activations(plan) if codes.quantizer and not _is_bounded(codes)}
-    peaks = probe.measure(feeder, feeder.guesses(realistic=True), None) if probe.wanted else {}
+    probe.wanted = {codes for codes in _activations(plan) if codes.quantizer and not _bound(codes)}
+    peaks = probe.measure(feeder, feeder.guesses(seed=FITTING_SEED, large=True), None)
     return {codes: HEADROOM * peaks[codes] for codes in probe.wanted if 0 < peaks.get(codes, 0) < math.inf}

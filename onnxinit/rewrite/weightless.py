@@ -4,7 +4,12 @@ import re
 
 from onnx import ModelProto, TensorProto
 
+from onnxinit.analysis.codes import Codes
+from onnxinit.analysis.findings import NEUTRAL
+from onnxinit.analysis.operators import Role
 from onnxinit.analysis.stored import Stored
+from onnxinit.draw.encode import Encoded
+from onnxinit.draw.values import Draw
 from onnxinit.rewrite import recipe
 from onnxinit.rewrite.fill import rectifying_zero_points, reset_zero_points
 from onnxinit.rewrite.prepare import Prepared
@@ -19,23 +24,25 @@ _MODEL_MARK = re.compile(rf"(-?{WEIGHTLESS})+$")
 
 
 def strip(prepared: Prepared) -> None:
-    model, attributes = prepared.analysis.graph.model, []
+    model, blanked = prepared.analysis.graph.model, []
     external = prepared.external or bool(model.data_files)
     reset_zero_points(prepared, rectifying_zero_points(prepared))  # They show where a Relu was folded in.
-    zero_points = {point for codes in prepared.requantized for point in codes.zero_points if not codes.tensor}
-    for stored in (finding.stored for finding in prepared.analysis.findings if finding in prepared.chosen):
-        if stored in zero_points:
+    zero_points = {point for codes in prepared.requantized for point in codes.zero_points if _stays(codes, point)}
+    for finding in prepared.analysis.findings:
+        stored, role = finding.stored, finding.verdict.role
+        if finding not in prepared.chosen or stored in zero_points:
             continue
-        if isinstance(stored.proto, TensorProto):
+        if isinstance(stored.proto, TensorProto) and stored.shape:
             _mark(stored.proto)
-        else:
-            _blank(stored)
-            attributes.append(stored.key)
+        else:  # An attribute has no place for the mark, and Polygraphy fails on a marked scalar.
+            value = 1 if role is Role.CODING else NEUTRAL.get(role, 0)
+            stored.assign(Encoded(Draw(value), stored.size, stored.dtype, stored.bits))
+            blanked.append(stored.key)
     for tensor in tensors(model.proto):
         if notes(tensor).get(HOME) == DATA_FILE:
             model.assign(tensor, model.source(tensor) or InMemory(tensor.raw_data), "raw_data")
     model.proto.doc_string = "-".join(filter(None, [model.proto.doc_string, WEIGHTLESS]))
-    recipe.record(model.proto, recipe.STRIP, ties=prepared.ties, attributes=attributes, external=external)
+    recipe.record(model.proto, recipe.STRIP, ties=prepared.ties, blanked=blanked, external=external)
 
 
 def unmark(model: Model) -> int:
@@ -53,14 +60,14 @@ def unmark(model: Model) -> int:
     return sparse
 
 
+def _stays(codes: Codes, point: Stored) -> bool:
+    """A zero point that was just reset holds nothing learned, and is left unless there are many of them."""
+    return not codes.tensor or point.size == 1
+
+
 def _mark(tensor: TensorProto) -> None:
     """Polygraphy splits the doc_string at its only slash, so one that has a slash of its own is lost."""
     clear(tensor)
     tensor.raw_data = b""
     own = tensor.doc_string if isinstance(tensor.doc_string, str) and "/" not in tensor.doc_string else ""
     tensor.doc_string = f"{own} {WEIGHTLESS}/".lstrip()
-
-
-def _blank(stored: Stored) -> None:
-    """A list of numbers in an attribute has no shape but its length, so it keeps that and holds zeros."""
-    stored.assign(InMemory(bytes(stored.size * stored.dtype.itemsize)))

@@ -20,7 +20,6 @@ Feeds = dict[str, Any]
 MAX_INPUT_BYTES = 2**30
 SIZES = (32, 64, 224, 1, 8, 512)  # for dynamic axes, in the order tried
 AUDIO_SIZE = 16000  # tried last, where there is one such axis
-REALISTIC_IMAGE = 224  # A scale measured on a tiny image is mostly that of its padding.
 _PAST_SLOTS = {"Attention": (4, 5), "MultiHeadAttention": (6, 7), "GroupQueryAttention": (3, 4), "QAttention": (8,)}
 _TABLE_SLOTS = {op: {1: 0} for op in ("Gather", "GatherBlockQuantized", "TorchEmbedding")}  # indices -> table
 _TABLE_SLOTS |= {f"{prefix}EmbedLayerNormalization": {0: 2, 1: 4} for prefix in ("", "Q")}
@@ -33,6 +32,12 @@ class Guess(NamedTuple):
     batch: int = 1
     positive: bool = False  # floats in (0, 1], for graphs that take a root or a logarithm of them
     past: bool = False  # give a cache a length too
+    width: int | None = None  # of an image, where it is not `size`
+    seed: int = 0
+
+
+# A scale measured on a tiny image is mostly that of its padding. Text recognizers take only a low strip.
+LARGE_IMAGES = (Guess(224), Guess(32, width=1024))
 
 
 class Feeder:
@@ -46,23 +51,22 @@ class Feeder:
         axes = [names for feed in graph.feeds if len(names := _axis_names(feed)) > 1]
         self.batch_names = {names[0] for names in axes}
 
-    def guesses(self, batch: int = 1, realistic: bool = False) -> Iterator[Guess]:
+    def guesses(self, batch: int = 1, seed: int = 0, large: bool = False) -> Iterator[Guess]:
         """Yield the guesses to try, leaving out those that give the same shapes."""
-        is_image = any(
-            len(shape := shape_of(feed.declared) or ()) == 4 and shape[1] in (1, 3) for feed in self.graph.feeds
-        )
-        sizes = (REALISTIC_IMAGE, *SIZES) if realistic and is_image else SIZES
-        plain = [Guess(sizes[0], batch), *(Guess(size) for size in sizes), Guess(1, past=True), Guess(AUDIO_SIZE)]
+        images = (shape_of(feed.declared) or () for feed in self.graph.feeds)
+        first = LARGE_IMAGES if large and any(len(shape) == 4 and {1, 3} & {*shape[1::2]} for shape in images) else ()
+        sized = [*first, *map(Guess, SIZES), Guess(1, past=True), Guess(AUDIO_SIZE)]
+        plain = [guess._replace(batch=size, seed=seed) for size in (batch, 1) for guess in sized]
         seen: set[object] = set()
-        for guess in (*plain, *(guess._replace(positive=True) for guess in plain[1:3])):
+        for guess in (*plain, *(guess._replace(positive=True) for guess in plain[-len(sized) :][:2])):
             shapes = tuple(self._shape(feed, guess) for feed in self.graph.feeds)
             too_long = any(shape.count(AUDIO_SIZE) > 1 for shape in shapes) and guess.size == AUDIO_SIZE
             if (shapes, guess.positive) not in seen and not too_long and (not seen or self._fits(shapes)):
                 seen.add((shapes, guess.positive))
                 yield guess
 
-    def feeds(self, guess: Guess, seed: int = 0) -> Feeds:
-        rng = np.random.default_rng(seed)
+    def feeds(self, guess: Guess) -> Feeds:
+        rng = np.random.default_rng(guess.seed)
         shapes = {feed: self._shape(feed, guess) for feed in self.graph.feeds if not _is_optional(feed)}
         if not self._fits(tuple(shapes.values())):
             raise CannotRunError(f"its inputs would take over {MAX_INPUT_BYTES:,} bytes. Pass your own with --input")
@@ -105,6 +109,7 @@ class Feeder:
         for axis, (size, name) in enumerate(zip(declared, names or [""] * len(declared), strict=True)):
             if size is None:
                 free = guess.batch if self._is_batch(feed, axis, name, len(declared)) else guess.size
+                free = guess.width if guess.width and axis == 3 else free
                 size = self.known.get(name, 0 if axis == past and not guess.past else widths[axis] or free)
             sizes.append(size)
         return tuple(sizes)
@@ -112,7 +117,16 @@ class Feeder:
     def _is_batch(self, feed: Value, axis: int, name: str, rank: int) -> bool:
         if _BATCH.search(name) or (name and name in self.batch_names):
             return True
-        return (rank > 1 or _is_length(feed)) if axis == 0 else axis == 1 and _is_state(feed)
+        return (rank > 1 or _is_length(feed)) if axis == 0 else axis == 1 and self._is_state(feed)
+
+    def _is_state(self, feed: Value) -> bool:
+        """A recurrent state is `(layers, batch, hidden)`, where other inputs have their batch first."""
+        first, *rest = shape_of(feed.declared) or (None,)
+        if first is None or len(rest) != 2 or rest[1] is None:
+            return False
+        if any((shape_of(other.declared) or (1,))[0] is None for other in self.graph.feeds):
+            return True
+        return any(node.facts.role(slot) is Role.STATE and node.facts.kind is Kind.LAYER for node, slot in _near(feed))
 
 
 def _axis_names(feed: Value) -> list[str]:
@@ -143,14 +157,6 @@ def _near(feed: Value) -> Iterator[tuple[Node, int]]:
         yield from ((node, slot) for slot, value in enumerate(node.inputs) if value in reached)
         if through(node) and node.output and not reached.isdisjoint(node.operands()):
             reached.add(node.output)
-
-
-def _is_state(feed: Value) -> bool:
-    """A recurrent state is `(directions, batch, hidden)`."""
-    shape = shape_of(feed.declared) or ()
-    return len(shape) == 3 and shape[0] is not None and shape[2] is not None and any(
-        node.facts.role(slot) is Role.STATE and node.facts.kind is Kind.LAYER for node, slot in _near(feed)
-    )  # fmt: skip
 
 
 def _is_length(feed: Value) -> bool:

@@ -1,10 +1,12 @@
 """A flat copy of a graph that computes in float32: no half precision to overflow, no activation quantized."""
 
+from functools import cache
 from itertools import count
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from numpy.typing import DTypeLike
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from onnxinit.analysis.codes import Codes, Quantization, is_one_sided
 from onnxinit.analysis.flat import Flattener, names
@@ -14,22 +16,33 @@ from onnxinit.analysis.operators import LOOKUP, Kind, Role
 WIDENED = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype"}
 _QUANTIZED_ONLY = {"opset", "channels_last"}
+_attribute = cache(helper.make_attribute)
 
 
 class Lowered(Flattener):
     def __init__(self, graph: Graph, quantization: Quantization) -> None:
         super().__init__(graph)
         self.quantization, self._numbers = quantization, count()
+        self._constants: dict[object, TensorProto] = {}
 
     def fresh(self) -> str:
         return f"onnxinit:{next(self._numbers)}"
 
     def op(self, into: GraphProto, op: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-        into.node.append(helper.make_node(op, inputs, [output := output or self.fresh()], **attributes))
+        proto = into.node.add(op_type=op, input=inputs, output=[output := output or self.fresh()])
+        if attributes:
+            proto.attribute.extend(_attribute(*entry) for entry in attributes.items())
         return output
 
-    def constant(self, into: GraphProto, values: Any, dtype: type = np.float32) -> str:
-        return self.op(into, "Constant", value=numpy_helper.from_array(np.asarray(values, dtype)))
+    def constant(self, values: tuple[float | None, ...], dtype: DTypeLike = np.float32) -> str:
+        if (values, dtype) not in self._constants:
+            self._constants[values, dtype] = numpy_helper.from_array(np.array(values, dtype), self.fresh())
+        return self._constants[values, dtype].name
+
+    def build(self) -> ModelProto:
+        flat = super().build()
+        flat.graph.initializer.extend(self._constants.values())
+        return flat
 
     def computed(self, node: Node, raw: str, into: GraphProto) -> str:
         """Called with each node's real-valued first output. Return the name that its readers get instead."""
@@ -89,7 +102,7 @@ class Lowered(Flattener):
         for op, given in zip(("Sub", "Mul"), map(decoder.input, decoder.facts.coded[slot][::-1]), strict=True):
             if given:
                 part = self.op(into, "Cast", given.name, to=TensorProto.FLOAT)
-                shape = self.constant(into, [-1] + [1] * trailing, np.int64)
+                shape = self.constant((-1, *[1] * trailing), np.int64)
                 real = self.op(into, op, real, self.op(into, "Reshape", part, shape) if trailing else part)
         return real
 

@@ -6,7 +6,6 @@ import io
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -17,6 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.storage.model import Model
+from onnxinit.storage.scratch import scratch_folder
 from onnxinit.storage.write import point_at_files
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -85,7 +85,7 @@ class Session:
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # File order. The default order can put off every statistic of a probe, and hold every activation for it.
         options.execution_order = runtime.ExecutionOrder.PRIORITY_BASED
-        options.enable_mem_pattern = False
+        options.enable_mem_pattern = options.enable_mem_reuse = False  # Planning them is quadratic in the nodes.
         options.intra_op_num_threads = os.cpu_count() or 1  # fixed for a machine, and with it the order of sums
         entries = {"session.disable_prepacking": "1", "session.intra_op.allow_spinning": "0"}
         entries["session.load_model_format"] = "ONNX"
@@ -114,6 +114,10 @@ class Session:
             given = {name: wrap(value, helper.np_dtype_to_tensor_dtype(value.dtype)) for name, value in feeds.items()}
             return dict(zip(names, map(_unwrap, self._session.run_with_ort_values(names, given)), strict=True))
 
+    def close(self) -> None:
+        """Let go of the files, which Windows cannot move or delete while they are mapped."""
+        del self._session, self._outputs
+
     def cpu_nodes(self) -> tuple[str, ...]:
         parts = (part for part in self._session.get_provider_graph_assignment_info() if part.ep_name == CPU)
         return tuple(f"{node.op_type} {node.name}".strip() for part in parts for node in part.get_nodes())
@@ -123,9 +127,10 @@ class Session:
 def session_for(model: Model, gpu: int | None) -> Iterator[Session]:
     """Open a model that is in memory, and use it up. Values that are in no file go to a temporary one."""
     try:
-        with tempfile.TemporaryDirectory(prefix="onnxinit-", ignore_cleanup_errors=True) as scratch:
-            folder = point_at_files(model, Path(scratch))
-            yield Session(model.proto.SerializeToString(), gpu, folder)
+        with scratch_folder() as scratch:
+            folder = point_at_files(model, scratch)
+            with contextlib.closing(Session(model.proto.SerializeToString(), gpu, folder)) as session:
+                yield session
     except OSError as error:
         raise OnnxInitError(f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to another place.") from error
 

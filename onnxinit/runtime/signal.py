@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 
-import ml_dtypes
 import numpy as np
 from onnx import GraphProto, TensorProto
 
@@ -16,79 +15,95 @@ from onnxinit.analysis.shapes import Shapes
 from onnxinit.records import LayerSignal, Signal
 from onnxinit.runtime.feeds import Feeder, Guess
 from onnxinit.runtime.probe import Probe
-from onnxinit.storage.tensors import dtype_of
 
 EXPLODED_RMS, VANISHED_RMS = 1e2, 1e-3
-TINY = float(np.finfo(np.float32).tiny)
+HALF_MAX, SINGLE_MAX = (float(np.finfo(dtype).max) for dtype in (np.float16, np.float32))
+AXES_AS_INPUT = 18  # the opset from which ReduceMax takes them so
 
 
 class _SignalProbe(Probe):
-    def __init__(self, graph: Graph, detailed: bool) -> None:
+    statistic_type = TensorProto.DOUBLE  # in which no float32 overflows when squared
+
+    def __init__(self, graph: Graph, count_dead: bool) -> None:
         super().__init__(graph, Quantization(graph))
         self.shapes = Shapes(graph)
         self.layers = {node: value for node in graph.nodes if (value := self.quantization.layer_output(node))}
-        self.measured = {value: layer for layer, value in self.layers.items()}
         # A sum of layers, or a product of activations, can overflow where no layer's own output does.
-        watched = [node for node in graph.nodes if node.facts.kind in (Kind.LAYER, Kind.NORM) and not node.facts.coded]
-        self.watched = {value for node in watched for value in (*places.activations(node)[:1], node.output) if value}
-        self.watched = {value for value in self.watched | {*graph.main.outputs} if self.limit(value) < 1e5}
-        self.channels = find_channels(graph, self.shapes) if detailed else {}
-        self.units = {self._units_of(layer, value): layer for layer, value in self.layers.items()} if detailed else {}
+        nodes = [node for node in graph.nodes if node.facts.kind in (Kind.LAYER, Kind.NORM)]
+        ends = [value for node in nodes for value in (*places.activations(node)[:1], node.output) if value]
+        self.halves = set(filter(self._is_half, (*ends, *graph.main.outputs, *self.layers.values())))
+        self.measured = self.halves | {*self.layers.values()}
+        self.channels = find_channels(graph, self.shapes) if count_dead else {}
+        self.units = {layer: self._units(layer, value) for layer, value in self.layers.items() if count_dead}
+        self.counted = {value for layer, value in self.units.items() if self._is_countable(layer, value)}
 
-    def _units_of(self, layer: Node, output: Value) -> Value:
-        after = places.activation_after(layer)
-        alone = after and after.op == "Relu" and after.output in self.channels and after.scope is layer.scope
-        return after.output if after and after.output and alone and after.output not in self.measured else output
-
-    def limit(self, value: Value) -> float:
-        """The largest number of the type that the model itself has for this value."""
+    def _is_half(self, value: Value) -> bool:
         data_type, node = self.shapes.data_type(value), value.producer
         if not data_type and node and node.facts.kind in (Kind.LAYER, Kind.NORM):
             data_type = next((found.data_type for found in map(origin, node.inputs) if found and found.is_float), 0)
-        is_half = data_type == TensorProto.FLOAT16
-        return float(ml_dtypes.finfo(dtype_of(data_type) if is_half else np.float32).max)
+        return data_type == TensorProto.FLOAT16
+
+    def _units(self, layer: Node, output: Value) -> Value:
+        after = places.activation_after(layer)
+        rectified = after.output if after and after.op == "Relu" else None
+        return rectified if rectified and rectified in self.channels else output
+
+    def _is_countable(self, layer: Node, value: Value) -> bool:
+        """Whether its channels are known, and are on the last axis or the second."""
+        channels, shape = self.channels.get(value), self.shapes.inferred(value)
+        if not channels or not channels.size:
+            return False
+        second = len(shape) + channels.axis == 1 if shape else layer.facts.layout in ("conv", "deconv")
+        return channels.axis == -1 or second
 
     def computed(self, node: Node, raw: str, into: GraphProto) -> str:
         value = node.output
-        if value in self.measured or value in self.watched:
-            real = self.op(into, "Cast", raw, to=TensorProto.FLOAT) if node.facts.coded else raw
-            self.report(("peak", value), peak := self.peak(into, real), node)
-            if value in self.measured:  # Scaled by the peak, its squares cannot overflow.
-                unit = self.op(into, "Max", peak, self.constant(into, TINY))
-                rms = self.op(into, "Mul", self.rms(into, self.op(into, "Div", real, unit)), unit)
-                self.report(("rms", value), rms, node)
-        if value and value in self.units and (channels := self.channels.get(value)) and channels.size:
-            codes, shape = self.quantization.codes.get(value), self.shapes.inferred(value)
-            if channels.axis == -1 or self.units[value].facts.layout in ("conv", "deconv"):
-                real = self.op(into, "Cast", raw, to=TensorProto.FLOAT) if node.facts.coded else raw
-                real = self.op(into, "Relu", real) if codes and is_one_sided(codes) else real
-                if channels.axis == -1 or shape is None or len(shape) + channels.axis == 1:
-                    self.report(("dead", value), self.dead(into, real, channels.size, channels.axis), node)
+        if value in self.measured:
+            wide = self.op(into, "Cast", self.flat(into, raw), to=self.statistic_type)
+            squares = self.op(into, "Mul", wide, wide)
+            self.report(("mean", value), self.op(into, "ReduceMean", squares), node)
+            self.report(("peak", value), self.op(into, "ReduceMax", squares), node)
+        if value and value in self.counted:
+            self.report(("alive", value), self._alive(into, raw, value), node)
         return raw
 
+    def _alive(self, into: GraphProto, name: str, value: Value) -> str:
+        """The share of channels that are not zero throughout."""
+        (axis, size), codes = self.channels[value], self.quantization.codes.get(value)
+        shape, axes = ((-1, size), (0,)) if axis == -1 else ((0, size, -1), (0, 2))
+        sizes = self.op(into, "Relu" if codes and is_one_sided(codes) else "Abs", name)
+        sizes = self.op(into, "Reshape", sizes, self.constant(shape, np.int64))
+        if self.graph.opsets[""] >= AXES_AS_INPUT:
+            peaks = self.op(into, "ReduceMax", sizes, self.constant(axes, np.int64), keepdims=0)
+        else:
+            peaks = self.op(into, "ReduceMax", sizes, axes=axes, keepdims=0)
+        alive = self.op(into, "Cast", self.op(into, "Cast", peaks, to=TensorProto.BOOL), to=self.statistic_type)
+        return self.op(into, "ReduceMean", alive)
 
-def measure_signal(feeder: Feeder, guesses: Iterable[Guess], gpu: int | None, detailed: bool = True) -> Signal:
+
+def measure_signal(feeder: Feeder, guesses: Iterable[Guess], gpu: int | None, count_dead: bool = True) -> Signal:
     graph = feeder.graph
-    probe = _SignalProbe(graph, detailed)
+    probe = _SignalProbe(graph, count_dead)
     found = probe.measure(feeder, guesses, gpu)
 
-    def overflows(value: Value | None) -> bool:
-        rms, peak = found.get(("rms", value), 0), found.get(("peak", value), 0)
-        return value is not None and (not peak <= probe.limit(value) or math.isnan(rms))
+    def root(statistic: str, value: Value | None) -> float | None:
+        return math.sqrt(found[statistic, value]) if (statistic, value) in found else None
 
-    layers = [
-        LayerSignal(
-            layer.name,
-            layer.op,
-            found.get(("rms", value)),
-            found.get(("peak", value)),
-            found.get(("dead", probe._units_of(layer, value))) if detailed else None,
-            overflows(value),
+    def overflows(value: Value | None) -> bool:
+        limit = HALF_MAX if value in probe.halves else SINGLE_MAX
+        return not all((root(statistic, value) or 0) <= limit for statistic in ("mean", "peak"))
+
+    layers = []
+    for layer, value in probe.layers.items():
+        alive = found.get(("alive", probe.units.get(layer)))
+        dead = None if alive is None else 1 - alive
+        layers.append(
+            LayerSignal(layer.name, layer.op, root("mean", value), root("peak", value), dead, overflows(value))
         )
-        for layer, value in probe.layers.items()
-    ]
     sizes = [(layer.name, layer.rms) for layer in layers if layer.rms is not None]
-    measured = (node for node in graph.nodes if ("peak", node.output) in found)
+    at_fault = next((node for node in graph.nodes if overflows(node.output)), None)
+    if at_fault:  # If it is a sum, the last layer before it tipped it over.
+        at_fault = next((layer for layer in reversed(probe.layers) if layer.order <= at_fault.order), at_fault)
     return Signal(
         graph.model.path,
         probe.provider,
@@ -96,5 +111,5 @@ def measure_signal(feeder: Feeder, guesses: Iterable[Guess], gpu: int | None, de
         tuple(layers),
         next((name for name, rms in sizes if not rms <= EXPLODED_RMS), None),
         next((name for name, rms in sizes if 0 < rms < VANISHED_RMS), None),
-        next((node.name for node in measured if overflows(node.output)), None),
+        at_fault.name if at_fault else None,
     )

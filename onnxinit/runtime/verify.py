@@ -1,7 +1,8 @@
 """Prove that a model is valid and runs, and tell its faults from those that its source has too."""
 
+import math
 import re
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -39,7 +40,7 @@ class Runner:
             return "it has no weights"
         try:
             if self.model.path:
-                return Session(self.model.path, self.gpu)
+                return self.stack.enter_context(closing(Session(self.model.path, self.gpu)))
             return self.stack.enter_context(session_for(self.model.copy(), self.gpu))
         except CannotRunError as error:
             return str(error)
@@ -147,12 +148,14 @@ def _spelled(feeds: Feeds) -> str:
 
 
 def _not_finite(names: list[str], feeder: Feeder, guess: Guess) -> OnnxInitError:
-    where = None
+    where, advice = None, CALIBRATE
     with suppress(CannotRunError):
-        signal = measure_signal(feeder, [guess], None, detailed=False)
+        signal = measure_signal(feeder, [guess], None, count_dead=False)
         where = signal.overflows_at or signal.explodes_at
+        if not any(layer.peak is not None and EXPLODED_RMS < layer.peak < math.inf for layer in signal.layers):
+            advice = f"No layer is large before that, so it may divide 0 by 0: try `reinit --jitter 0.01`. {CALIBRATE}"
     at_fault = f" The signal first goes out of range at {where!r}." if where else ""
-    return failure(f"output {some(names)} is not finite.{at_fault} {CALIBRATE}")
+    return failure(f"output {some(names)} is not finite.{at_fault} {advice}")
 
 
 def half_overflow(feeder: Feeder, run: Run) -> str | None:
@@ -162,7 +165,7 @@ def half_overflow(feeder: Feeder, run: Run) -> str | None:
     if not run.outputs or not (has_half or any(dtype(feed) == np.float16 for feed in graph.feeds)):
         return None
     try:
-        where = measure_signal(feeder, [run.guess], None, detailed=False).overflows_at
+        where = measure_signal(feeder, [run.guess], None, count_dead=False).overflows_at
     except CannotRunError as error:
         run.warn(f"The activations could not be checked for float16 overflow: {error}.")
         return None
@@ -186,7 +189,7 @@ def judge_health(subject: Runner, feeder: Feeder, run: Run) -> None:
     elif sizes[name] < VANISHED_RMS and not _is_softmax(feeder.graph, name):
         run.warn(f"Output {name!r} has vanished, to an RMS of {sizes[name]:.2g}. {CALIBRATE}.")
     else:
-        feeds = feeder.feeds(run.guess, seed=1)
+        feeds = feeder.feeds(run.guess._replace(seed=run.guess.seed + 1))
         differ = any(not np.array_equal(value, run.feeds[key]) for key, value in feeds.items())
         if differ and (other := subject.attempt(feeds)) and measure.largest_change(other, run.outputs) < INDEPENDENT:
             run.warn(f"The outputs hardly depend on the input. {CALIBRATE}.")

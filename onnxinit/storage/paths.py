@@ -43,6 +43,8 @@ def default_output(model: Path, tag: str) -> Path:
 
 def require_replaceable(output: Path, sources: Iterable[Path]) -> None:
     """Refuse an output that is no ordinary file in an existing folder, or is one of the sources under any name."""
+    if output.name.encode(errors="replace").decode() != output.name:
+        raise OnnxInitError("The output's name is not UTF-8, which ONNX needs for a data file. Pass another to -o.")
     try:
         if output.exists() and not output.is_file():
             kind = "a folder" if output.is_dir() else "not a regular file"

@@ -10,6 +10,7 @@ from pathlib import Path
 from onnxinit.errors import OnnxInitError
 from onnxinit.storage import paths
 from onnxinit.storage.load import load
+from onnxinit.storage.scratch import scratch_folder
 
 
 @contextmanager
@@ -17,8 +18,8 @@ def staging(output: Path, protected: list[Path]) -> Iterator[Path]:
     """Yield the path to write to. It becomes `output` if the block ends well, and is removed otherwise."""
     paths.require_replaceable(output, protected)
     try:
-        with tempfile.TemporaryDirectory(prefix=".onnxinit-", dir=output.parent) as folder:
-            staged = Path(folder, output.name)
+        with scratch_folder(output.parent) as folder:
+            staged = folder / output.name
             yield staged
             if paths.data_path(staged).exists():
                 paths.require_replaceable(paths.data_path(output), protected)

@@ -98,10 +98,11 @@ def _point(tensor: TensorProto, location: str, offset_bytes: int, nbytes: int) -
 
 
 def _stream(files: dict[Path, Layout], progress: Progress | None) -> None:
-    total, free = sum(map(_end, files.values())), shutil.disk_usage(next(iter(files)).parent).free
-    if total > free:
+    total, folder = sum(map(_end, files.values())), next(iter(files)).parent
+    if total > (free := shutil.disk_usage(folder).free):
         raise OnnxInitError(
-            f"The output needs {total:,} bytes and its disk has {free:,} free. Make room, or change -o."
+            f"The weights need {total:,} bytes, and the disk of '{folder.parent}' has {free:,} free. "
+            "Make room, or choose another disk with -o or TMPDIR."
         )
     done = 0
 

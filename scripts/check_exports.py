@@ -1,0 +1,92 @@
+"""Check calibration, quantization and stripping on real files, and print the figures in docs/.
+
+Usage: python scripts/check_exports.py MODEL...
+
+For instance on FOLDER/*/trained/model.onnx from scripts/export_twins.py. Exits 1 if a model falls short.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import onnxinit
+from onnxinit.analysis.codes import Quantization, is_one_sided
+from onnxinit.analysis.index import index
+from onnxinit.runtime.feeds import Feeder
+from onnxinit.runtime.given import given
+from onnxinit.storage.load import load
+
+MIN_OUTPUTS = 64
+
+
+def fresh_input(path, shapes):
+    graph = index(load(path))
+    feeder = Feeder(graph, given(graph, None, shapes))
+    return feeder.feeds(next(feeder.guesses(seed=7)))
+
+
+def calibrated_range(source, output):
+    """The lowest and highest RMS, on an input that calibration did not see, of the wide layers that it set."""
+    result = onnxinit.reinit(source, output, kaiming=True, calibrate=True)
+    assert result.verification.status == "verified"
+    wide = {tensor.layer for tensor in result.tensors if (tensor.fan_out or 0) >= MIN_OUTPUTS}
+    names = {layer.name for layer in result.calibration if layer.gain} & wide
+    feeds = fresh_input(output, onnxinit.signal(output).input_shapes)
+    sizes = [layer.rms for layer in onnxinit.signal(output, inputs=feeds).layers if layer.name in names]
+    return sum(bool(layer.gain) for layer in result.calibration), len(result.calibration), min(sizes), max(sizes)
+
+
+def saturated(source, output):
+    """The largest share of any statically quantized activation that is at an end of its range."""
+    result = onnxinit.reinit(source, output, kaiming=True)
+    assert not any("depend on the input" in warning for warning in result.verification.warnings)
+    everything = Quantization(index(load(output))).codes.values()
+    quantized = {codes.value.name: codes for codes in everything if codes.quantizer and not codes.tensor}
+    model = onnx.load(output)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in quantized)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    shares = []
+    for name, values in zip(quantized, session.run(list(quantized), fresh_input(output, None)), strict=True):
+        ends = np.iinfo(values.dtype)
+        shares.append(np.mean((values == ends.max) | ((values == ends.min) & (not is_one_sided(quantized[name])))))
+    return max(shares)
+
+
+def stripped(source, scratch):
+    """Its share of the source's size, and whether it refills to the file that the source gives."""
+    small = onnxinit.strip(source, scratch / "stripped.onnx").output
+    for name, model in (("direct", source), ("refilled", small)):
+        (scratch / name).mkdir()
+        onnxinit.reinit(model, scratch / name / "model.onnx", seed=3, scrub=True, verify=False)
+    direct, refilled = (onnx.load(scratch / name / "model.onnx") for name in ("direct", "refilled"))
+    values = [{tensor.name: tensor.raw_data for tensor in model.graph.initializer} for model in (direct, refilled)]
+    same = values[0] == values[1] and direct.graph.node == refilled.graph.node
+    return small.stat().st_size / sum(path.stat().st_size for path in load(source).files), same
+
+
+def row(source, scratch):
+    done, layers, low, high = calibrated_range(source, scratch / "model.onnx")
+    is_static = any(node.op_type == "QuantizeLinear" for node in load(source).proto.graph.node)
+    clipped = saturated(source, scratch / "model.onnx") if is_static else 0
+    share, same = stripped(source, scratch)
+    name = source.parents[1].name if source.stem == "model" else source.stem
+    cells = [name, f"{done} of {layers}", f"{low:.2f} to {high:.2f}", f"{clipped:.2%}" * is_static, f"{share:.2%}"]
+    print(f"| {' | '.join(cells)} | {'yes' if same else 'NO'} |", flush=True)
+    return 0.5 <= low <= high <= 2 and clipped < 0.01 and same
+
+
+if __name__ == "__main__":
+    print("| Model | Layers set | Their RMS | Most saturated | Stripped size | Refills the same |")
+    print("|---|--:|--:|--:|--:|---|")
+    held = []
+    for argument in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            held.append(row(Path(argument), Path(folder)))
+    sys.exit(not all(held))

@@ -1,0 +1,61 @@
+"""The manual's examples run, and it covers every command, option and public name."""
+
+import inspect
+import re
+import shlex
+import shutil
+
+import pytest
+from click.testing import CliRunner
+from helpers import ROOT
+
+import onnxinit
+from onnxinit.cli.main import main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXACT = ("Rule", "Redrawn", "Reset", "Kept", "Swapped", "Stripped", "Calibrated", "Survivors")  # on any machine
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "(?:console|python)")], ids=lambda page: page.name
+)
+def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "models", tmp_path / "models")
+    monkeypatch.chdir(tmp_path)
+    for example in "".join(blocks(page, "console")).split("$ onnxinit ")[1:]:
+        command, *shown = example.splitlines()
+        result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        assert {line for line in shown if line.startswith(EXACT)} <= set(result.output.splitlines())
+    exec("".join(blocks(page, "python")), {})
+
+
+def test_every_command_and_option_is_documented():
+    text = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
+    for name, command in main.commands.items():
+        assert f"onnxinit {name}" in text
+        for option in (option for option in command.params if option.opts[0].startswith("-")):
+            assert f"`{(option.secondary_opts or option.opts)[0]}" in text
+
+
+def test_every_public_name_and_argument_is_documented():
+    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    for name in onnxinit.__all__:
+        public = getattr(onnxinit, name)
+        arguments = inspect.signature(public).parameters if inspect.isfunction(public) else ()
+        assert all(f"`{word}" in text for word in (name, *arguments)), name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_ci_runs_the_readme_s_test_command():
+    command = next(line for block in blocks(PAGES[0], "sh") for line in block.splitlines() if "pytest" in line)
+    assert command in (ROOT / ".ci" / "run").read_text()
