@@ -8,7 +8,9 @@ Needs Linux and the `research` extra.
 
 import argparse
 import compileall
+import math
 import os
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -38,10 +40,11 @@ def measure(commands, scratch):
     os.sync()
     start, peak = time.perf_counter(), 0
     for command in commands:
-        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+        process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
-            raise SystemExit(f"{command} failed")
+            print(f"Failed: {shlex.join(map(str, command))}", file=sys.stderr)
+            return math.inf, 0
         peak = max(peak, usage.ru_maxrss * 1024 / 1e6)
     return time.perf_counter() - start, peak
 
@@ -84,7 +87,7 @@ def peers(folder, runs):
         found = medians(tools, out.parent, runs) | medians(slow, out.parent, 1)
         cells = [found[tool] for tool in ("onnxinit", "floor", "randomizer", "polygraphy", "onnx-ir")]
         ours, floor, *others = (seconds for seconds, _ in cells)
-        spelled = [f"{seconds:.2f} s, {peak:,.0f} MB" for seconds, peak in cells]
+        spelled = [f"{seconds:.2f} s, {peak:,.0f} MB" if peak else "fails" for seconds, peak in cells]
         row(name + ", verified" * verified, *spelled, f"{min(others) / ours:.1f}", f"{ours / floor:.2f}")
 
 

@@ -113,6 +113,7 @@ def run(model, feeds, *extra):
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra if name not in outputs)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     return session.run(list(extra) or None, feeds)
 

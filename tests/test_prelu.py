@@ -114,6 +114,8 @@ def test_choice(options):
 
 
 def test_the_proof_fails_when_zero_slopes_change_the_function():
-    text = "(float[2,4] x) => (float[2,4] y) { m = Add(x, mask)  y = Relu(m) }"
+    """Zero times minus infinity is NaN, where Relu gives 0."""
+    text = """(float[2,4] x) => (float[2,4] y) {
+        m = Add(x, mask)  r = Relu(m)  n = IsNaN(r)  y = Cast<to=1>(n) }"""
     with pytest.raises(onnxinit.OnnxInitError, match="with slopes of 0"):
-        onnxinit.relu_to_prelu(build(text.replace("y = Relu(m)", "r = Relu(m)  y = Tanh(r)"), mask=[0, 0, 0, -np.inf]))
+        onnxinit.relu_to_prelu(build(text, mask=[0, 0, 0, -np.inf]))
