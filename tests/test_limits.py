@@ -7,6 +7,8 @@ import pytest
 from helpers import build, cli, files
 from onnx import helper
 
+import onnxinit
+
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX limits")
 
 
@@ -56,10 +58,14 @@ def test_subgraphs_nested_too_deep(tmp_path, depth):
     assert "nested deeper" in capped(tmp_path, wrapped(7, graph))
 
 
-@pytest.mark.parametrize("options", [(), ("--scheme", "orthogonal"), ("--calibrate",)])
-def test_more_declared_bytes_than_the_disk_has(tmp_path, options):
+@pytest.mark.parametrize(
+    ("options", "cause"), [((), "free"), (("--calibrate",), "free"), (("--scheme", "orthogonal"), "too many")]
+)
+def test_more_declared_bytes_than_the_machine_holds(tmp_path, options, cause):
     model = build("(float[1,?] x) => (float[1,?] y) { w = ConstantOfShape(s)  y = MatMul(x, w) }", s=[2**24, 2**24])
-    assert "free" in capped(tmp_path, model, *options)
+    assert cause in capped(tmp_path, model, *options)
+    with pytest.raises(onnxinit.OnnxInitError, match="too large for a ModelProto"):
+        onnxinit.reinit(model, verify=False)
 
 
 def test_made_up_inputs_that_are_too_large(tmp_path):

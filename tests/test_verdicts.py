@@ -53,6 +53,11 @@ ADD, MUL, CONV, DENSE, LOOKUP = (
 )
 FIXED = {
     "stft": (CONV, (fourier(256) * hann(256))[:, None]),
+    "long_stft": (CONV, (fourier(2048) * hann(2048))[:, None]),
+    "padded_stft": (CONV, (fourier(512) * np.pad(hann(200), 156))[:, None]),
+    "long_rotary_table": (LOOKUP, np.sin(angles(131072, 64))),
+    "interleaved_stft": (CONV, np.stack(np.split(fourier(128) * hann(128), 2), 1).reshape(-1, 1, 128)),
+    "long_positions_last": (ADD, sinusoids(1500, 768).T),
     "short_stft": (CONV, (fourier(20) * hann(20))[:11, None]),
     "stft_sines": (CONV, (fourier(400) * hann(400))[201:, None]),
     "inverse_stft": ("y = ConvTranspose(h, t)", (np.linalg.pinv(4 * fourier(128)).T * hann(128))[:, None]),
@@ -84,6 +89,7 @@ FIXED = {
 }
 SINGLE_ONLY = {
     "priors": (ADD, np.hstack([grid(19) / 19, np.full((361, 2), 0.2)])),
+    "short_alibi": (ADD, 2 ** (-8 * np.arange(1, 13) / 12)[:, None, None] * np.arange(-4, 1)),
     "alibi": (ADD, 2 ** (-8 * np.arange(1, 13) / 12)[:, None, None] * np.arange(64)),
 }
 LEARNED = {

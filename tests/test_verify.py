@@ -84,6 +84,8 @@ GUESSES = {
                      {"x": (1, 3, 64, 64)}),
     "lengths": ("(float[T,1,4] x, int32[1] n) => (float[T,1,1,2] y) { y = RNN<hidden_size=2>(x, w, r, \"\", n) }",
                 {"w": (1, 2, 4), "r": (1, 2, 2)}, {"n": (1,)}),
+    "offset_indices": ("(int64[1,64] x) => (float[1,64,4] y) { c = Add(x, two)  y = Gather(t, c) }",
+                       {"t": (4, 4), "two": 2}, {"x": (1, 64)}),
     "positive": ("(float[2,8] x) => (float[2,8] y) { y = Log(x) }", {}, {"x": (2, 8)}),
     "empty_past": ("(float[B,T,4] x, float[B,P,4] k) => (float[B,?,4] y) { n = Relu(x)  y = Concat<axis=1>(k, n) }", {},
                    {"k": (1, 0, 4), "x": (1, 32, 4)}),

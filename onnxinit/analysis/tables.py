@@ -4,6 +4,7 @@ Few distinct values, many zeros or low precision prove nothing, since pruning, c
 Each test here is about how the values are arranged.
 """
 
+import math
 import zlib
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from onnxinit.analysis.scalars import FLOAT32_EPS, evident, precision
-from onnxinit.analysis.stored import Array, Stored
+from onnxinit.analysis.stored import SLAB_VALUES, Array, Stored
 
 Decode = Callable[[Array], Array]  # from a quantized tensor's codes to its real values
 
@@ -19,7 +20,7 @@ FEW_VALUES = 32  # so few, all short decimals, need no pattern: anchors, strides
 MASK_FILL = 1e4  # and beyond
 MIN_WAVE, MAX_WAVE, MAX_LINES = 8, 512, 48  # the part of a matrix that is tested for sinusoids
 MAX_BREAKS = 0.3  # the share of places where waves may break: a Fourier basis's halves, a 2-D table's rows
-SCREEN = 10  # rows and columns read to rule out a formula
+SCREEN = 14  # rows and columns read to rule out a formula
 
 
 def fixed_weight(stored: Stored, decode: Decode | None = None) -> str | None:
@@ -61,11 +62,12 @@ def fixed_table(stored: Stored, decode: Decode | None = None, few: int = FEW_VAL
 def _all_slabs(stored: Stored, judge: Callable[[Array, float], str | None], decode: Decode | None = None) -> str | None:
     """A large tensor is judged in parts, and every part must pass."""
     shape, reason = [size for size in stored.shape if size > 1] or [1], None
-    for slab in stored.slabs(shape[-1] if len(shape) > 1 else 1):
+    row = shape[1:] if math.prod(shape[1:]) <= SLAB_VALUES // MAX_LINES else shape[-1:]
+    for slab in stored.slabs(math.prod(row)):
         eps = float(ml_dtypes.finfo(precision(slab).dtype).eps) if stored.is_float else FLOAT32_EPS
         if decode:
             slab, eps = decode(slab), 2.0 ** (1 - min(stored.bits, 16))
-        parts = shape if slab.size == stored.size else [-1, *shape[1:][-1:]]
+        parts = shape if slab.size == stored.size else [-1, *row]
         with np.errstate(all="ignore"):
             if not (reason := judge(slab.astype(np.float64).reshape(parts), max(eps, FLOAT32_EPS))):
                 return None
@@ -87,18 +89,20 @@ def _glance(stored: Stored, decode: Decode | None) -> bool:
     height, width = min(rows, SCREEN), min(columns, SCREEN)
     first = (rows - height) // 5 * columns + (columns - width) // 5
     if columns <= 1024:
-        patch = stored.read(first, first + (height - 1) * columns + width)
-        lines = [patch[row * columns :][:width] for row in range(height)]
+        run = stored.read(first, first + (height - 1) * columns + width)
+        rows_read = [run[row * columns :][:width] for row in range(height)]
     else:
-        lines = [stored.read(first + row * columns, first + row * columns + width) for row in range(height)]
-    table = (decode or np.asarray)(np.array(lines, np.float64)).tolist()
-    return any(map(_nearly_wave, (table[-1], [row[-1] for row in table]))) or 0 in table[-1]
+        rows_read = [stored.read(first + row * columns, first + row * columns + width) for row in range(height)]
+    patch = (decode or np.asarray)(np.array(rows_read, np.float64))
+    # Two of each, since every other value of a wave at a quarter of the sample rate is zero.
+    lines = patch[-2:].tolist() + patch.T[-2:].tolist()
+    return any(_nearly_wave(line[:10]) or _nearly_wave(line[::2]) for line in lines) or patch.min() == 0
 
 
 def _nearly_wave(x: list[float]) -> bool:
     """Whether a few of these values obey the recurrence of `_waves`, to within the coarsest precision."""
-    runs = zip(x, x[1:], x[2:], x[3:], strict=False)
-    return sum([abs(b * (b + d) - c * (a + c)) <= 0.01 * (a * a + b * b + c * c + d * d) for a, b, c, d in runs]) > 2
+    runs = [(a, b, c, d) for a, b, c, d in zip(x, x[1:], x[2:], x[3:], strict=False) if b * c]
+    return sum(abs(b * (b + d) - c * (a + c)) <= 0.01 * (a * a + b * b + c * c + d * d) for a, b, c, d in runs) > 2
 
 
 def _formula(table: Array, eps: float, shape: tuple[int, ...]) -> str | None:
@@ -162,7 +166,7 @@ def _window(flat: Array, eps: float) -> str | None:
     tolerance = 16 * eps * abs(flat).max()
     for run in (body, body[1:]):
         rises = np.diff(run[: len(run) // 2 + 1])
-        mirrored = len(run) >= 5 and (abs(run - run[::-1]) <= tolerance).all()
+        mirrored = len(run) >= 7 and (abs(run - run[::-1]) <= tolerance).all()
         if mirrored and (rises >= -tolerance).all() and rises.sum() > 0.25 * run.max() > 0:
             return "a window"
     return None
@@ -189,8 +193,22 @@ def _waves(matrix: Array, eps: float) -> str | None:
         return None
     if oscillates:
         return "a table of sinusoids"
-    exact = abs(around - twice_cos * middle).max() <= 8 * eps * abs(x).max()  # Smooth is not enough.
-    return "a table of ramps" if exact and eps <= FLOAT32_EPS else None
+    # Smooth is not enough: slow waves must be exact, or start where a sine or a cosine does.
+    exact = eps <= FLOAT32_EPS and abs(around - twice_cos * middle).max() <= 8 * eps * abs(x).max()
+    starts = np.isin(x[0], (0, 1)).all() and np.ptp(x, axis=0).max() > 16 * eps * abs(x).max()
+    return "a table of ramps" if exact or starts else None
+
+
+def _paired_waves(matrix: Array, eps: float) -> str | None:
+    """A Fourier basis with each cosine beside its sine."""
+    return _waves(matrix[::2], eps) and _waves(matrix[1::2], eps)
+
+
+def _short_ramps(matrix: Array, eps: float) -> str | None:
+    """Distances times a slope for each head, over a few positions."""
+    if not 3 <= len(matrix) < MIN_WAVE or matrix.shape[1] < 4 or eps > FLOAT32_EPS or (matrix == matrix[0]).all():
+        return None
+    return "a table of ramps" if (abs(np.diff(matrix, 2, axis=0)) <= 8 * eps * abs(matrix).max(axis=0)).all() else None
 
 
 def _wave_starts(matrix: Array, eps: float) -> str | None:
@@ -231,4 +249,4 @@ def _one_kernel(table: Array, shape: tuple[int, ...]) -> str | None:
     return "one symmetric kernel for every channel" if same and np.ptp(kernels[0]) > 0 else None
 
 
-_MATRIX_TESTS = (_waves, _wave_starts, _bands)
+_MATRIX_TESTS = (_waves, _paired_waves, _wave_starts, _short_ramps, _bands)

@@ -40,11 +40,11 @@ def _device(ctx: click.Context, param: click.Parameter, text: str) -> str:
 
 
 def _shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[int]]:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for text in texts:
         if not (match := _SHAPE.fullmatch(text.strip())):
             raise click.BadParameter(f"{text!r} is not a name and sizes, such as x:1,3,224,224.")
-        shapes[(match[1] or "").strip()] = [int(size) for size in re.findall(r"\d+", match[2])]
+        shapes[_once((match[1] or "").strip(), shapes)] = [int(size) for size in re.findall(r"\d+", match[2])]
     return shapes
 
 
@@ -59,8 +59,16 @@ def _inputs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) 
             numbers = [_WORDS[word] if word in _WORDS else _number(word) for word in words]
         except ValueError:
             numbers = []
-        inputs[name.strip()] = numbers or re.sub("^~(?=[/\\\\])", lambda _: str(Path.home()), value.strip())
+        inputs[_once(name.strip(), inputs)] = numbers or re.sub(
+            "^~(?=[/\\\\])", lambda _: str(Path.home()), value.strip()
+        )
     return inputs
+
+
+def _once(name: str, given: dict[str, Any]) -> str:
+    if name in given:
+        raise click.BadParameter(f"{name!r} is given twice." if name else "Only one may be given without a name.")
+    return name
 
 
 def _number(word: str) -> float:

@@ -81,7 +81,7 @@ def reinit(
     else:
         gains, more = carry_out(plan, feeds, calibrate, jitter)
         notes += more
-    if (loaded.weightless or prepared.was_stripped) and (sparse := weightless.unmark(loaded)):
+    if (loaded.absent_bytes or prepared.was_stripped) and (sparse := weightless.unmark(loaded)):
         notes.append(f"{sparse} tensors were marked as 2:4 sparse, and are now dense.")
     scrubbed = scrub_metadata(loaded.proto) if scrub else None
     extras = {"calibrate": calibrate, "zero_residual": zero_residual, "jitter": jitter, "prelu": prelu}

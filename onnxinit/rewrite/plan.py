@@ -19,6 +19,7 @@ from onnxinit.storage.tensors import name_of
 
 SMALL_STD = 0.02  # for position tables and class tokens, as in BERT and ViT
 MAX_VARIANCE_JITTER = 0.4  # a truncated normal of this std stays above -1, so a variance stays positive
+MAX_ORTHOGONAL_VALUES = 2**29  # Llama 3 8B's embedding fits
 LEAKY_RELU_ALPHA = 0.01  # the operator's default
 _JITTERED = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.FACTOR}
 
@@ -109,7 +110,13 @@ def _weight(plan: Plan, finding: Finding, tied: bool, transposed: bool = False) 
     follows = rule.follows_slope and finding.verdict.role is Role.WEIGHT
     std = rule.std(layout.fans, _slope_after(layer, plan.slope) if follows else 0)
     if rule.rnd_type == "orthogonal" and stored.sparse_shape is None:
-        return Orthogonal(0, std, "gaussian", plan.key(finding), *_matrix(plan, finding), transposed)
+        shape, out_axis = _matrix(plan, finding)
+        if math.prod(shape) > MAX_ORTHOGONAL_VALUES:
+            raise OnnxInitError(
+                f"{stored.name!r} has over {MAX_ORTHOGONAL_VALUES:,} values, too many to make orthogonal. "
+                "Choose another --scheme."
+            )
+        return Orthogonal(0, std, "gaussian", plan.key(finding), shape, out_axis, transposed)
     rnd_type = "gaussian" if rule.rnd_type == "orthogonal" else rule.rnd_type
     if tied:
         return Tiled(0, std, rnd_type, plan.key(finding), (stored.shape[0], stored.shape[1]), transposed)

@@ -30,7 +30,9 @@ _BATCH = re.compile(r"batch|^[nb]$", re.IGNORECASE)
 class Guess(NamedTuple):
     size: int
     batch: int = 1
-    positive: bool = False  # floats in (0, 1], for graphs that take a root or a logarithm of them
+    cautious: bool = (
+        False  # floats in (0, 1], which have roots and logarithms, and indices that an offset can be added to
+    )
     past: bool = False  # give a cache a length too
     width: int | None = None  # of an image, where it is not `size`
     seed: int = 0
@@ -58,11 +60,11 @@ class Feeder:
         sized = [*first, *map(Guess, SIZES), Guess(1, past=True), Guess(AUDIO_SIZE)]
         plain = [guess._replace(batch=size, seed=seed) for size in (batch, 1) for guess in sized]
         seen: set[object] = set()
-        for guess in (*plain, *(guess._replace(positive=True) for guess in plain[-len(sized) :][:2])):
+        for guess in (*plain, *(guess._replace(cautious=True) for guess in plain[-len(sized) :][:2])):
             shapes = tuple(self._shape(feed, guess) for feed in self.graph.feeds)
             too_long = any(shape.count(AUDIO_SIZE) > 1 for shape in shapes) and guess.size == AUDIO_SIZE
-            if (shapes, guess.positive) not in seen and not too_long and (not seen or self._fits(shapes)):
-                seen.add((shapes, guess.positive))
+            if (shapes, guess.cautious) not in seen and not too_long and (not seen or self._fits(shapes)):
+                seen.add((shapes, guess.cautious))
                 yield guess
 
     def feeds(self, guess: Guess) -> Feeds:
@@ -211,10 +213,11 @@ def _values(feed: Value, shape: tuple[int, ...], guess: Guess, length: int, rng:
     if wanted.kind == "b":  # A lone flag picks a decoder's branch: the first step goes with an empty past.
         return np.full(shape, math.prod(shape) > 1 or bool(_MASK.search(feed.name)) or guess.past)
     if "int" in wanted.name:
-        return np.asarray(_integers(feed, shape, wanted, length, rng)).astype(wanted)
+        values = np.asarray(_integers(feed, shape, wanted, length, rng))
+        return (values % 2 if guess.cautious and _index_limit(feed) else values).astype(wanted)
     if _MASK.search(feed.name) or (len(shape) <= 1 and math.prod(shape) <= 4):  # a mask, or a few settings
         return np.ones(shape, wanted)
-    values = 1 - rng.random(shape, np.float32) if guess.positive else rng.standard_normal(shape, np.float32)
+    values = 1 - rng.random(shape, np.float32) if guess.cautious else rng.standard_normal(shape, np.float32)
     return np.asarray(values).astype(wanted, copy=False)
 
 

@@ -32,9 +32,9 @@ class Model:
         return [*filter(None, [self.path]), *sorted(self.data_files)]
 
     @property
-    def weightless(self) -> bool:
-        """Whether it came without some of its values."""
-        return any(isinstance(source, Absent) for source in self.sources)
+    def absent_bytes(self) -> int:
+        """How much it declared and came without."""
+        return sum(source.nbytes for source in self.sources if isinstance(source, Absent))
 
     def copy(self, proto: ModelProto | None = None) -> "Model":
         """Return an independent model with this one's sources, around its own proto or one derived from it."""
