@@ -60,6 +60,10 @@ def test_exit_codes(model, tmp_path):
     assert "positive" in invoke("reinit", model, "--magnitude", "-2", status=1).stderr
     assert "uniform, gaussian" in invoke("reinit", model, "--rnd-type", "poisson", status=2).stderr
     assert "Not fresh" in invoke("verify", model, "--against", model, "--require-fresh", status=1).stderr
+    assert "not a file's name" in invoke("reinit", model, "-o", f"{tmp_path}/new/", status=1).stderr
+    assert "Repeat --keep" in invoke("reinit", model, "--keep", "w,b", status=1).stderr
+    assert "--prelu" in invoke("reinit", model, "--channel-shared", status=1).stderr
+    assert "twice" in invoke("reinit", model, "--input", "x=1", "--input", "x=2", status=2).stderr
     assert list(files(tmp_path)) == ["m.onnx"]
     odd = save(
         build("(float[1,4] x) => (float[1,4] y) { m = MatMul(x, w)  y = acme.Op(m) }", w=(4, 4)), tmp_path / "odd.onnx"

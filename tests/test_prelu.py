@@ -42,6 +42,14 @@ def test_slope_is_on_the_axis_that_the_layer_writes(name):
     np.testing.assert_array_equal(arrays(result.model)["w"], noise(*weight))
 
 
+def test_a_weight_that_is_sliced_at_run_time_gives_no_channel_count():
+    text = """(float[2,T] x) => (float[2,?] y) {
+        n = Shape<start=1>(x)  k = Slice(w, zero, n)  g = Gemm<transB=1>(x, k)  y = Relu(g) }"""
+    result = onnxinit.relu_to_prelu(build(text, w=noise(96, 32), zero=[0]))
+    assert result.relus[0].slope_shape == (1,)
+    assert onnxinit.signal(result.model).layers[0].rms > 0
+
+
 def test_it_computes_prelu_and_reports_how_far_that_moves_the_outputs():
     model, x = conv_relu(), noise(1, 16, 8, 10)
     result = onnxinit.relu_to_prelu(model, slope=0.1, channel_shared=True, inputs={"x": x})

@@ -207,6 +207,28 @@ def test_a_bias_that_is_quantized_as_the_model_runs_becomes_zero():
     assert_uniform(run(result, EYE)[0], K)
 
 
+def test_learned_queries_that_are_quantized_as_the_model_runs():
+    text = f"""{HEAD} {{ q, xs, xz = DynamicQuantizeLinear(queries)  m = Mul(xs, s)  i = MatMulInteger(q, w, xz)
+        c = Cast<to=1>(i)  p = Mul(c, m)  y = MatMul(x, p) }}"""
+    after = fresh(build(text, w=np.ones((K, N), np.int8), s=(), queries=(K, K)))
+    assert rms(after["queries"]) == pytest.approx(0.02, rel=0.05)
+    assert_uniform(after["w"] * after["s"], K)
+
+
+@pytest.mark.parametrize("between", ['Clip(q, "", top)', "Cast<to=2>(q)"])
+def test_pytorch_s_codes_are_clipped_or_cast_on_the_way(between):
+    text = f"{HEAD} {{ q = QuantizeLinear(x, s, z)  k = {between}  d = DequantizeLinear(k, s, z)  y = MatMul(d, w) }}"
+    result = onnxinit.reinit(build(text, w=(K, N), s=(), z=np.uint8(61), top=np.uint8(127)), calibrate=True)
+    assert "from a run" in result.notes[0]
+    np.testing.assert_allclose(run(result.model, {"x": noise(K, K)}, "d")[0], noise(K, K), atol=0.1)
+
+
+def test_quantized_strides_stay():
+    text = "(float[2,84] x) => (float[2,84] y) { d = DequantizeLinear(c, s)  y = Mul(x, d) }"
+    model = build(text, c=np.repeat(np.int8([32, 64, 127]), [64, 16, 4]), s=np.float32(32 / 127))
+    assert not any(row.learned for row in onnxinit.inspect(model).tensors)
+
+
 def test_a_quantized_constant_stays():
     text = "(float[2,4] x) => (float[2,4] y) { m = MatMul(x, w)  d = DequantizeLinear(c, s, z)  y = Div(m, d) }"
     model = build(text, w=(4, 4), c=np.uint8(255), s=np.float32(2**0.5 / 255), z=np.uint8(0))

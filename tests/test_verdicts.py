@@ -10,6 +10,10 @@ from onnx import helper, numpy_helper
 
 import onnxinit
 
+DISTANCE = np.subtract.outer(np.arange(16), np.arange(16))
+SOBEL = np.array([[1, 0, -1], [2, 0, -2], [1, 0, -1]])
+HAAR = np.array([[1, 1, 1, 1], [1, 1, -1, -1], [1, -1, 1, -1], [1, -1, -1, 1]]).reshape(4, 1, 2, 2) / 2
+
 
 def hann(n):
     return 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(n) / n)
@@ -35,6 +39,16 @@ def mel(filters, bins):
 
 def grid(n):
     return np.stack(np.meshgrid(np.arange(n), np.arange(n)), -1).reshape(-1, 2) + 0.5
+
+
+def alibi(heads):
+    """As its authors compute the slopes for a number of heads that is no power of two."""
+    whole = 2 ** int(math.log2(heads))
+    return 2.0 ** np.r_[-8 * np.arange(1, whole + 1) / whole, -4 * np.arange(1, 2 * (heads - whole), 2) / whole]
+
+
+def toeplitz(table):
+    return table[:, DISTANCE + 15]
 
 
 def pruned(values, share):
@@ -85,11 +99,24 @@ FIXED = {
     "start_state": ('y = LSTM(h, h, h, "", "", t)', np.full((1, 1, 8), 0.5)),
     "padding_mask": ("y = Mul(m, t)", [1, 1, 1, 1, 1, 0, 0, 0]),
     "accumulator": ("y = Add(m, t)", np.zeros((2, 8))),
+    "alibi_causal": (ADD, np.where(DISTANCE < 0, -np.inf, -alibi(6)[:, None, None] * DISTANCE)),
+    "alibi_symmetric": (ADD, -alibi(12)[:, None, None] * abs(DISTANCE)),
+    "alibi_slopes": (MUL, alibi(12)),
+    "log_coordinates": (ADD, np.sign(grid(7) - 3.5) * np.log2(abs(grid(7) - 3.5) * 8 / 3 + 1) / 3),
+    "small_sinusoid_2d": (ADD, np.hstack([np.tile(sinusoids(3, 16), (3, 1)), np.repeat(sinusoids(3, 16), 3, 0)])),
+    "sobel": (CONV, np.stack([SOBEL, SOBEL.T])[:, None]),
+    "haar": (CONV, np.tile(HAAR, (8, 1, 1, 1))),
+    "grey": (CONV, np.reshape([0.5, 0.3, 0.2], (1, 3, 1, 1))),
+    "sinc": (CONV, (np.sinc(np.arange(-20, 21) / 3) * np.hamming(41))[None, None]),
+    "running_sum": (DENSE, np.triu(np.ones((32, 32)))),
+    "one_hot": (LOOKUP, np.eye(17)),
     "linspace": (MUL, np.linspace(-1, 1, 28)),
 }
 SINGLE_ONLY = {
     "priors": (ADD, np.hstack([grid(19) / 19, np.full((361, 2), 0.2)])),
     "short_alibi": (ADD, 2 ** (-8 * np.arange(1, 13) / 12)[:, None, None] * np.arange(-4, 1)),
+    "schedule": (MUL, np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)) ** 0.5),
+    "pre_emphasis": (CONV, [[[-0.97, 1]]]),
     "alibi": (ADD, 2 ** (-8 * np.arange(1, 13) / 12)[:, None, None] * np.arange(64)),
 }
 LEARNED = {
@@ -108,7 +135,13 @@ LEARNED = {
     "smooth_table": (ADD, np.cumsum(np.cumsum(noise(64, 32), 0), 0) / 100),
     "tuned_sinusoids": (ADD, sinusoids(64, 32) + 0.03 * noise(64, 32)),
     "repeated_token": ("y = Concat<axis=1>(t, h)", np.tile(noise(1, 1, 32), (16, 1, 1))),
-    "relative_bias": (ADD, noise(3, 31)[:, np.subtract.outer(np.arange(16), np.arange(16)) + 15]),
+    "relative_bias": (ADD, toeplitz(noise(3, 31))),
+    "large_relative_bias": (ADD, toeplitz(8 + noise(3, 31))),
+    "learned_slopes": (ADD, noise(8, 1, 1) * abs(DISTANCE)),
+    "sorted_scales": (MUL, np.sort(noise(64))),
+    "counting": (DENSE, np.arange(48 * 32).reshape(48, 32) / 1000),
+    "one_frequency": (DENSE, np.sin(np.arange(48 * 32)).reshape(48, 32)),
+    "few_numbers": (DENSE, [[0.5, -0.25, 0.1], [0.3, 0.2, -0.7]]),
     "layer_scale": (MUL, noise(32)),
     "untrained_layer_scale": ("y = Mul(m, t)", np.full(8, 1e-5)),
     "rounded_bias": ("y = Add(m, t)", np.round(noise(8), 1)),
@@ -132,6 +165,26 @@ def test_fine_structure_is_kept_in_single_precision(name):
 @pytest.mark.parametrize("name", LEARNED)
 def test_structure_alone_saves_no_parameter(name, dtype):
     assert verdict(*LEARNED[name], dtype).action in ("drawn", "reset")
+
+
+def test_two_dimensional_rotary_tables_vouch_for_each_other():
+    turns = np.hstack([np.tile(angles(3, 16), (3, 1)), np.repeat(angles(3, 16), 3, 0)])
+    text = "(float[9,16] x) => (float[9,16] y) { a = Mul(x, c)  b = Mul(x, s)  y = Add(a, b) }"
+    assert not any(row.learned for row in onnxinit.inspect(build(text, c=np.cos(turns), s=np.sin(turns))).tensors)
+    assert all(row.learned for row in onnxinit.inspect(build(text, c=np.cos(turns), s=noise(9, 16) / 9)).tensors)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -np.inf])
+def test_a_mask_that_is_folded_into_a_learned_bias_stays(fill):
+    text = "(float[3,16,16] x) => (float[3,16,16] y) { a = Add(x, t)  y = Softmax(a) }"
+    mask = np.where(DISTANCE < 0, fill, 0).astype(np.float32)
+    first, second = (build(text, t=toeplitz(noise(3, 31, seed=seed)) + mask) for seed in (0, 1))
+    result = onnxinit.reinit(first).model
+    assert result == onnxinit.reinit(second).model == onnxinit.reinit(onnxinit.strip(first).model).model
+    assert onnxinit.strip(first).model == onnxinit.strip(second).model
+    table = arrays(result)["t"]
+    assert (table[:, DISTANCE < 0] == fill).all()
+    assert rms(table[:, DISTANCE >= 0]) == pytest.approx(0.02, rel=0.2)
 
 
 def test_a_large_table_is_judged_to_its_end():
@@ -173,6 +226,10 @@ ARITHMETIC = {
     "exponent": ("a = Abs(m)  y = Pow(a, g)", {"g": ((), 1)}),
     "log_scale": ("e = Exp(g)  y = Mul(m, e)", {"g": ((8,), 0)}),
     "one_plus_scale": ("e = Add(one, g)  y = Mul(m, e)", {"g": ((8,), 0), "one": (1.0, 1)}),
+    "decay": (
+        "s = Softplus(m)  g = Greater(m, t)  d = Where(g, m, s)  p = Mul(d, a)  y = Exp(p)",
+        {"a": ((8,), -1), "t": (20.0, 20)},
+    ),
     "slope": ("y = PRelu(m, a)", {"a": ((8,), 0.25)}),
     "matrix_norm": ("a = Mul(m, g)  y = Add(a, b)", {"g": ((2, 8), 1), "b": ((2, 8), 0)}),
     "batch_norm": (

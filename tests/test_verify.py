@@ -68,6 +68,7 @@ def test_an_output_must_fit_its_declaration_unless_the_source_s_does_not():
     with pytest.raises(OnnxInitError, match=r"\[1, 4\] but is declared as \[5, 4\]"):
         onnxinit.verify(build(text, w=(4, 4)))
     assert "As in the source" in onnxinit.reinit(build(text, w=(4, 4))).verification.warnings[0]
+    assert onnxinit.reinit(onnxinit.strip(build(text, w=(4, 4))).model).verification.status == "verified"
 
 
 def test_an_invalid_model_fails():
@@ -159,6 +160,12 @@ def test_audit_finds_stale_bytes_in_a_data_file(tmp_path, gap):
     with (tmp_path / "m.onnx.data").open("ab") as file:
         file.write(bytes(gap) + arrays(conv_relu())["b"].tobytes())
     assert onnxinit.verify(output, conv_relu()).audit.survivors == (onnxinit.Survivor("b", "the file m.onnx.data"),)
+
+
+def test_audit_takes_no_lone_code_for_a_survivor():
+    text = "(float[4] x) => (float[4] y) { a = DequantizeLinear(c, s)  b = DequantizeLinear(d, one)  y = Sum(x, a, b) }"
+    model = build(text, c=np.int8(127), s=(), d=np.int8(127), one=np.float32(1 / 127))
+    assert onnxinit.verify(onnxinit.reinit(model).model, model).audit == onnxinit.Audit((), 1, ())
 
 
 def test_audit_finds_a_scalar_and_a_changed_interface():

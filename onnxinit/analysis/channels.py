@@ -73,7 +73,7 @@ def _of_layer(node: Node, shapes: Shapes) -> Channels | None:
     seen = layout(node, slot, tuple(size or 1 for size in shape)) if shape and slots else None
     if not seen or seen.channel_axis is None:
         return None
-    return Channels(seen.channel_axis, seen.outputs or None if stored else None)
+    return Channels(seen.channel_axis, seen.outputs or None if stored and weight not in shapes.guessed else None)
 
 
 _WEIGHTS = (Role.WEIGHT, Role.EMBEDDING)
@@ -85,7 +85,7 @@ def _of_vector(node: Node, shapes: Shapes) -> Channels | None:
         shape = shapes.nominal(value) if value and value.bulk > 1 else ()
         axes = [axis - len(shape) for axis, size in enumerate(shape) if size > 1]
         if len(axes) == 1:
-            return Channels(axes[0], shape[axes[0]])
+            return Channels(axes[0], None if value in shapes.guessed else shape[axes[0]])
     return None
 
 

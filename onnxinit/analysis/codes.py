@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxinit.analysis import places
-from onnxinit.analysis.graph import Graph, Node, Value, moved_from, origin, readers
+from onnxinit.analysis.graph import Graph, Node, Value, moved_from, origin, readers, scalar
 from onnxinit.analysis.layouts import codes_per_value
 from onnxinit.analysis.operators import Kind, Role
 from onnxinit.analysis.stored import Stored
@@ -33,6 +33,7 @@ class Codes:
     per_value: int = 1  # codes packed into each stored element
     centred: bool = False  # a missing zero point means the middle code, not 0
     computed_scale: bool = False
+    limits: tuple[float | None, float | None] = (None, None)  # of a Clip on the codes, as PyTorch's 7-bit ones have
     factors: list["Codes"] = field(default_factory=list)  # those whose scales are folded into this one's
 
     @property
@@ -43,6 +44,15 @@ class Codes:
         stated = self.quantizer.attribute("output_dtype") if self.quantizer else declared
         return self.zero_points[0].dtype if self.zero_points else dtype_of(stated or TensorProto.UINT8)
 
+    @property
+    def span(self) -> tuple[int, int] | None:
+        """The lowest and the highest code, unless the codes are floats."""
+        if "int" not in self.dtype.name:
+            return None
+        info, (low, high) = ml_dtypes.iinfo(self.dtype), self.limits
+        top = info.max if self.per_value == 1 else 2 ** (info.bits // self.per_value) - 1
+        return int(info.min if low is None else low), int(top if high is None else high)
+
 
 class Quantization:
     def __init__(self, graph: Graph) -> None:
@@ -52,6 +62,9 @@ class Quantization:
         for node in graph.nodes:
             if node.facts.coded or node.facts.codes_output:
                 self._read(node)
+            elif node.op == "Clip" and node.output:
+                for codes in self.made_of(node.output):
+                    codes.limits = scalar(node.input(1)), scalar(node.input(2))
             elif node.op == "Cast" and (value := node.input(0)):
                 made = self._origins(value)[:1]
                 if made and made[0].stored and _is_narrow(made[0].stored):
@@ -108,6 +121,10 @@ class Quantization:
         for index, (scale, zero_point) in node.facts.coded.items():
             value = node.input(index)
             for made in self._origins(value) if value else ():
+                if made.producer and made.producer.op == "DynamicQuantizeLinear":
+                    if made.static and scale is None:
+                        self._follow(node, Codes(made, None, None), None)  # only to find the layer's real output
+                    continue
                 if made.producer in self.real_output or (scale is None and not made.static and made not in self.codes):
                     continue
                 codes = self._at(made)
@@ -122,7 +139,7 @@ class Quantization:
 
     def _follow(self, start: Node, codes: Codes, activation: Codes | None) -> None:
         """Find the scale that a later Mul applies to cast codes or to an integer product, and any Sub before it."""
-        value, applied, shifts = start.output, list[Edge](), list[Edge]()
+        value, applied, shifts, scaled = start.output, list[Edge](), list[Edge](), False
         for _ in range(_MAX_STEPS):
             following = readers(value)
             if len(following) != 1 or not value:
@@ -130,10 +147,10 @@ class Quantization:
             node, index = following[0]
             if node.op in ("Mul", "DequantizeLinear") and len(node.inputs) > 1:
                 applied += _stored_factors(node, 1 - min(index, 1))
-                self.real_output[start] = node.output or value
+                self.real_output[start], scaled = node.output or value, True
             elif node.op == "Sub" and start.op == "Cast" and index == 0 and not applied:
                 shifts += _stored_factors(node, 1)
-            elif start in self.real_output or not (node.facts.kind is Kind.MOVE or node.op == "Add"):
+            elif scaled or not (node.facts.kind is Kind.MOVE or node.op == "Add"):
                 break
             value = node.output
         known = activation.scales if activation else []
@@ -172,8 +189,7 @@ def is_one_sided(codes: Codes) -> bool:
         return False
     if not codes.zero_points:
         return codes.dtype.name.startswith("u")
-    point = codes.zero_points[0]
-    return not point.is_float and point.constant() == ml_dtypes.iinfo(point.dtype).min
+    return codes.span is not None and codes.zero_points[0].constant() == codes.span[0]
 
 
 def _attach(codes: Codes, node: Node, scale: int | None, zero_point: int | None) -> None:

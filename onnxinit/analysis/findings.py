@@ -15,7 +15,7 @@ from onnxinit.analysis.stored import Stored
 from onnxinit.analysis.uses import DRAWN, ONES, ZEROS, Use, find_uses
 from onnxinit.storage.model import Model
 
-NEUTRAL = dict.fromkeys(ZEROS, 0.0) | dict.fromkeys(ONES, 1.0)
+NEUTRAL = dict.fromkeys(ZEROS, 0.0) | dict.fromkeys(ONES, 1.0) | {Role.DECAY: -1.0}
 # Of verdicts that share a tensor, the first of these leads.
 _RANK = {role: rank for rank, role in enumerate((Role.OPAQUE, Role.WEIGHT, Role.EMBEDDING, Role.VARIANCE))}
 Forced = Callable[[Stored, Iterable[Node]], bool]

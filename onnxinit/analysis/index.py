@@ -303,7 +303,9 @@ def _passed_in(node: Node, body: GraphProto) -> Iterator[tuple[int, str]]:
 def _mark_static(nodes: list[Node]) -> None:
     for node in nodes:
         kind = node.facts.kind
+        results = node.outputs
         if node.op == "DynamicQuantizeLinear":  # Its scale and zero point are units, whatever they are measured on.
+            results = node.outputs[:1]
             for unit in filter(None, node.outputs[1:]):
                 unit.static = True
         if kind is Kind.CONTROL or node.bodies or not (kind is Kind.SOURCE or any(v.static for v in node.inputs if v)):
@@ -315,7 +317,7 @@ def _mark_static(nodes: list[Node]) -> None:
         combines = operands and all(value.static for value in operands)
         if kind is Kind.SOURCE or (combines and (kind not in (Kind.LAYER, Kind.NORM) or _composes(node))):
             bulk = max((value.bulk for value in operands), default=0)
-            for value in node.outputs:
+            for value in results:
                 if value and not value.stored:
                     value.static, value.bulk = True, min(bulk, 1) if node.op.startswith("Reduce") else bulk
                     if node.op == "ConstantOfShape" and (shape := placeholder_shape(node)):

@@ -14,7 +14,7 @@ from onnxinit.analysis.operators import Kind, Role
 from onnxinit.analysis.scalars import FLOAT32_EPS, evident
 from onnxinit.analysis.shapes import Shapes
 from onnxinit.analysis.stored import Array, Stored
-from onnxinit.analysis.tables import FEW_VALUES, Decode, fixed_table, fixed_weight
+from onnxinit.analysis.tables import FEW_VALUES, Decode, Partners, fixed_table, fixed_weight
 from onnxinit.analysis.uses import DRAWN, Use
 
 IMAGE_CHANNELS = 3
@@ -88,10 +88,15 @@ class Judge:
         if role is Role.ADDEND:
             is_shift = stored.is_vector or (end.node and places.follows_factor(end.node, stored.shape))
             return (Role.BIAS if is_shift else Role.DATA), None
-        return (Role.SCALE if role is Role.FACTOR and end.node and self._scales_norm(stored, use) else role), None
-
-    def _scales_norm(self, stored: Stored, use: Use) -> bool:
-        return stored.size > 1 and use.end.node is not None and places.follows_norm(use.end.node)
+        if role is not Role.FACTOR or not end.node or stored.size == 1:
+            return role, None
+        if not stored.is_vector and (conv := places.convolution_of_product(end.node)):
+            kernel = stored.shape[-len(conv.attribute("kernel_shape", (1, 1))) - 2 :]
+            if found := layout(conv, 1, kernel):
+                return Role.WEIGHT, found
+        if _only_moved(use) and places.is_decay_rate(end.node):
+            return Role.DECAY, None
+        return (Role.SCALE if places.follows_norm(end.node) else role), None
 
     def _reason_to_keep(self, stored: Stored, use: Use, role: Role) -> str | None:
         node = use.end.node
@@ -99,16 +104,17 @@ class Judge:
             return f"a setting: {where(use)}"
         if not stored.is_float and stored not in self.quantization.of_tensor:
             return self._reason_to_keep_integers(stored, use)
-        only_moved = all(hop.onward is None or _moves(hop) for hop in use.hops())
-        if in_parameter_slot(use) and role is not Role.FACTOR and (stored.size > 1 or only_moved):
-            return self._weight(stored) if role in DRAWN else None
+        if in_parameter_slot(use) and role is not Role.FACTOR and (stored.size > 1 or _only_moved(use)):
+            return self._weight(stored, role) if role in DRAWN else None
         if stored.size == 1:
             return "a short number or a closed form" if self._is_evident(stored, use) else None
+        if role is Role.DECAY:  # S4's rates start as 1, 2, 3..., which training then moves.
+            return None
         if adjoins_layer(use, stored.shape) and stored.is_vector:
             return None if stored.constant() is not None else self._table(stored, FEW_AFTER_LAYER)
         if node and self._is_image_statistic(stored, use):
             return "statistics of the input image"
-        return self._table(stored, FEW_VALUES)
+        return self._table(stored, FEW_VALUES) or self._partners.reason(stored)
 
     def _reason_to_keep_integers(self, stored: Stored, use: Use) -> str | None:
         node, narrow = use.end.node, stored.bits <= 8 and stored.dtype.kind != "b"
@@ -131,7 +137,8 @@ class Judge:
         """In half precision a trained number is often short by chance, so its place and its peers are asked too."""
         node = use.end.node
         if stored.bits != 16 or not stored.is_float or node is None:
-            return self._number(stored, True)
+            is_exponent = node is not None and node.op == "Pow"  # PyTorch's cdist writes 1/2 as 1/2.000001.
+            return self._number(stored, True) or (is_exponent and bool(evident(stored.read().real, slack=1e-6)[0]))
         if not self._number(stored, True):
             return use.role is Role.FACTOR and places.feeds_softmax(node) and self._scales_head(stored)
         readers, learned_peers = self._half_scalars
@@ -226,8 +233,14 @@ class Judge:
     def _fixed_table(self, stored: Stored, few: int) -> str | None:
         return None if stored.dtype.kind == "c" else fixed_table(stored, self._decode(stored), few)
 
-    def _fixed_weight(self, stored: Stored) -> str | None:
-        return fixed_weight(stored, self._decode(stored))
+    def _fixed_weight(self, stored: Stored, role: Role) -> str | None:
+        if role is not Role.EMBEDDING:
+            return fixed_weight(stored, self._decode(stored), looked_up=False)
+        return fixed_weight(stored, self._decode(stored), looked_up=True) or self._partners.reason(stored)
+
+    @cached_property
+    def _partners(self) -> Partners:
+        return Partners(holding.stored for holding in self.graph.holdings)
 
 
 @cache
@@ -240,8 +253,8 @@ def _situation(stored: Stored, node: Node, slot: int) -> object:
     return stored.shape, node.op, slot, *(maker and maker.op for maker in makers)
 
 
-def _moves(hop: Use) -> bool:
-    return hop.node is not None and hop.node.facts.kind is Kind.MOVE
+def _only_moved(use: Use) -> bool:
+    return all(hop.node.facts.kind is Kind.MOVE for hop in use.hops() if hop.onward and hop.node)
 
 
 def _coding_problem(stored: Stored, codes: Codes) -> str | None:

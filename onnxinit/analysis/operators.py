@@ -21,6 +21,7 @@ class Role(StrEnum):
     SLOPE = "slope"
     ADDEND = "addend"
     FACTOR = "factor"
+    DECAY = "decay"
     STATE = "state"
     DATA = "other"
     UNREAD = "unread"

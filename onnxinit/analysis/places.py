@@ -98,3 +98,24 @@ def activation_after(layer: Node) -> Node | None:
     return next(
         (node for node in downstream(layer.output, through) if (node.facts.as_float or node.op) in rectifiers), None
     )
+
+
+def convolution_of_product(node: Node) -> Node | None:
+    """Return the convolution whose kernel this product becomes, as StyleGAN's is a weight times a style."""
+    reached = {node.output}
+    for reader in downstream(node.output, lambda reader: reader.facts.kind is Kind.MOVE or is_affine(reader)):
+        if reader.facts.layout == "conv" and reader.input(1) in reached:
+            return reader
+        reached.add(reader.output)
+    return None
+
+
+def is_decay_rate(node: Node) -> bool:
+    """Whether its stored factor is the A of a state space model's exp(A * softplus(dt)), which must be negative."""
+    makers = [made for made in map(maker, activations(node)) if made]
+    # PyTorch's Softplus is a Where that passes large inputs through.
+    makers += [inner for made in makers if made.op == "Where" for inner in map(maker, activations(made)) if inner]
+    if not any(made.op == "Softplus" for made in makers):
+        return False
+    after = downstream(node.output, lambda reader: reader.facts.kind is Kind.MOVE or reader.op in ("CumSum", "Sub"))
+    return any(reader.op == "Exp" for reader in after)

@@ -14,13 +14,13 @@ ULPS = 1.5  # exporters compute closed forms in float32, which can end a step aw
 _NAMED = (
     math.sqrt(2), math.sqrt(0.5), 1 / 3, 1 / 6, 1 / 255, 1 / 127.5, 127.5, 1.5,
     math.sqrt(2 / math.pi), 0.044715, 0.044715 * math.sqrt(2 / math.pi), 1.702,  # GELU's approximations
+    0.18215, 0.13025,  # Stable Diffusion's latent scales
     math.pi, 2 * math.pi, math.pi / 2, math.log(2), math.log(10),
 )  # fmt: skip
 _LESS_COMMON = (
     1.6732632423543772, 1.0507009873554805, 1.6732632423543772 * 1.0507009873554805,  # SELU
     0.485, 0.456, 0.406, 0.229, 0.224, 0.225, 123.675, 116.28, 103.53, 58.395, 57.12, 57.375,  # ImageNet's statistics
     0.48145466, 0.4578275, 0.40821073, 0.26862954, 0.26130258, 0.27577711,  # CLIP's
-    0.18215, 0.13025,  # Stable Diffusion's latent scales
     math.e, math.sqrt(math.pi), math.sqrt(2 * math.pi), math.log(2 * math.pi), math.log(2 * math.pi) / 2,
     math.pi / 4, math.pi / 180, math.log(10) / 10, math.log(10) / 20, math.log(1e4), math.log(100),
 )  # fmt: skip

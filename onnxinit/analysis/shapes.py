@@ -30,6 +30,7 @@ class Shapes:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._nominal: dict[Value, tuple[int, ...]] = {}
+        self.guessed: set[Value] = set()  # those whose nominal shape may not be their real one
 
     @cached_property
     def _types(self) -> dict[str, TypeProto]:
@@ -68,12 +69,18 @@ class Shapes:
         node = value.producer
         if not node or not given:
             return ()
+        if not self.guessed.isdisjoint(node.operands()):
+            self.guessed.add(value)
         before = max(given, key=lambda shape: (math.prod(shape), len(shape)))
         if node.op in SAME_SHAPE or (node.facts.kind is Kind.POINTWISE and len(given) == 1):
             return before
         if node.op == "Transpose":
             return tuple(before[axis] for axis in permutation(node, len(before)))
         inferred = self.inferred(value)
+        (self.guessed.add if inferred is None or None in inferred else self.guessed.discard)(value)
+        indices = node.input(1) if node.op in ("Gather", "GatherND") and not node.attribute("axis") else None
+        if inferred and indices and not indices.static:  # Each of the picked parts is a weight of its own.
+            return ((1,) * len(inferred) + before[1:])[-len(inferred) :]
         if inferred is None:
             return before[1:] if node.op in ("SequenceAt", "Gather") and len(before) > 2 else before
         aligned = ((1,) * len(inferred) + before)[len(before) :]

@@ -1,5 +1,6 @@
 """One stored value, wherever the file holds it: an initializer, a Constant, a sparse tensor or an attribute."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -79,6 +80,10 @@ class Stored:
         if (head == head[0]).all() and (self.size <= 8 or all((slab == head[0]).all() for slab in self.slabs())):
             return float(head[0].real)
         return None
+
+    def snapshot(self) -> "Stored":
+        """Return one that goes on reading the present values after this one is assigned."""
+        return Stored(self.model, self.name, copy.deepcopy(self.proto))
 
     def assign(self, source: Source) -> None:
         if isinstance(self.proto, TensorProto):

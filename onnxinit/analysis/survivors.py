@@ -8,7 +8,7 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 
-from onnxinit.analysis.findings import Analysis
+from onnxinit.analysis.findings import NEUTRAL, Analysis
 from onnxinit.analysis.graph import Graph
 from onnxinit.analysis.operators import Role
 from onnxinit.analysis.scalars import evident
@@ -32,9 +32,10 @@ def telling_tensors(source: Analysis) -> list[Stored]:
         if not finding.verdict.learned or stored.absent:
             continue
         constant = stored.constant() if stored.dtype.kind != "O" else None
-        if role is Role.CODING and constant is not None and (not stored.is_float or evident(stored.read(0, 1))[0]):
+        is_codes = not stored.is_float and role is not Role.OPAQUE  # One code says nothing without its scale.
+        if constant is not None and (is_codes or (role is Role.CODING and evident(stored.read(0, 1))[0])):
             continue
-        if constant not in (0, 1) and not (role is Role.SLOPE and constant == DEFAULT_SLOPE):
+        if constant not in (0, 1, DEFAULT_SLOPE if role is Role.SLOPE else NEUTRAL.get(role, 0)):
             found[stored] = None
     return list(found)
 

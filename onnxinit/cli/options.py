@@ -131,7 +131,13 @@ writing = _group(
     click.option(
         "--verify/--no-verify", default=True, help="Run the result before it is published.  [default: verify]"
     ),
-    click.option("-o", "--output", type=PATH, metavar="FILE", help="Where to write.  [default: beside MODEL]"),
+    click.option(
+        "-o",
+        "--output",
+        type=click.Path(readable=False),
+        metavar="FILE",
+        help="Where to write.  [default: beside MODEL]",
+    ),
     flag("--dry-run", help="Show the plan, and write nothing."),
 )
 external_data = flag("--external-data", help="Put the weights in FILE.data.")

@@ -13,7 +13,7 @@ from onnxinit.draw.samplers import TRUNCATED_STD, TRUNCATION
 from onnxinit.draw.values import Draw
 
 _BOUNDS = {"uniform": math.sqrt(3), "truncated": TRUNCATION / TRUNCATED_STD}  # in deviations
-_WIDE_BITS = 24
+_WIDEST_TOP = 2**23 - 1  # Wider types hold sums, and float32 could not name their top code.
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,12 @@ class Grid:
     integer: bool = True
 
     @classmethod
-    def of(cls, dtype: np.dtype[Any], bits: int) -> "Grid":
-        if "int" not in dtype.name:
+    def of(cls, dtype: np.dtype[Any], span: tuple[int, int] | None) -> "Grid":
+        """`span` has the lowest and the highest code of an integer type."""
+        if span is None:
             return cls(float(ml_dtypes.finfo(dtype).max), integer=False)
-        # Wider types hold sums, and float32 could not name their top code.
-        return cls(2 ** (min(bits, _WIDE_BITS) - 1) - 1, 2 ** (bits - 1) if dtype.name.startswith("u") else 0)
+        middle = (sum(span) + 1) // 2
+        return cls(max(min(span[1] - middle, _WIDEST_TOP), 1), middle)
 
     def reach(self, draw: Draw) -> float:
         """The largest magnitude to represent. Coarser grids give up more of a normal's tails."""

@@ -30,6 +30,8 @@ class Destination:
 
     @classmethod
     def of(cls, source: Model, output: Output, tag: str, dry_run: bool) -> "Destination":
+        if isinstance(output, str) and (output == "-" or output.endswith(("/", os.sep))):
+            raise OnnxInitError(f"The output {output!r} is not a file's name. Pass one to -o.")
         path = Path(output) if output is not None else source.path and paths.default_output(source.path, tag)
         if path:
             paths.require_replaceable(path, source.files)

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from onnxinit.analysis.index import index
 from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
+from onnxinit.errors import OnnxInitError
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.records import ReinitResult, ReluReport, Verification
 from onnxinit.rewrite import recipe, weightless
@@ -60,6 +61,8 @@ def reinit(
     A path is written to `output`, by default `NAME.reinit.onnx` beside it. A ModelProto with no `output` comes back
     as the result's `model`. The argument is never changed. On OnnxInitError, nothing has been written.
     """
+    if channel_shared and not prelu:
+        raise OnnxInitError("--channel-shared is about new slopes. Add --prelu.")
     slope, jitter = checked_slope(slope), checked_jitter(jitter)
     rule = resolve(
         scheme=scheme, kaiming=kaiming, rnd_type=rnd_type, factor_type=factor_type, magnitude=magnitude,

@@ -20,8 +20,8 @@ def signal(
     gpu, graph = choose_gpu(device), index(load(model))
     feeder = Feeder(graph, given(graph, inputs, input_shapes))
     if not any(map(places.has_weight, graph.nodes)):
-        raise OnnxInitError("The model has no layer with a stored weight to measure. See `onnxinit inspect`.")
+        raise OnnxInitError("The model has no convolution, matrix product or lookup with a weight tensor to measure.")
     try:
         return measure_signal(feeder, feeder.guesses(BATCH, large=True), gpu)
     except CannotRunError as error:
-        raise CannotRunError(f"The model does not run: {error}.") from error
+        raise CannotRunError(f"The probe copy of the model does not run: {error}.") from error

@@ -38,6 +38,8 @@ class Globs:
 
     def require_used(self, hint: str) -> None:
         if self._unused:
+            if any("," in pattern for pattern in self._unused):
+                hint = f"Repeat {self.option} for each pattern."
             raise OnnxInitError(f"{self.option} {some(self._unused)} matches nothing. {hint}")
 
 

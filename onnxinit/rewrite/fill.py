@@ -11,6 +11,7 @@ from onnxinit.analysis.stored import Stored
 from onnxinit.draw.encode import Encoded, Grid
 from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
+from onnxinit.rewrite.masks import Masked, is_masked
 from onnxinit.rewrite.plan import Plan
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.storage.sources import InMemory
@@ -25,6 +26,7 @@ class Filler:
         self.plan, self.prepared, self.analysis = plan, plan.prepared, plan.prepared.analysis
         self.free = {finding.stored for finding in self.prepared.chosen}
         self.lowest = rectifying_zero_points(self.prepared)
+        self.masks = {finding: finding.stored.snapshot() for finding in plan.draws if is_masked(finding)}
         members = set(self.prepared.requantized)
         # A kept int32 bias is in units of its input's scale, so it must be converted when that changes.
         self.kept_biases = [
@@ -47,7 +49,8 @@ class Filler:
                 stored.assign(Encoded(draw, size, stored.dtype, bits, _grid(codes), steps.get(codes, 1)))
             else:
                 _require_representable(stored, draw)
-                stored.assign(Encoded(draw, stored.size, stored.dtype, stored.bits))
+                fresh = Encoded(draw, stored.size, stored.dtype, stored.bits)
+                stored.assign(Masked(fresh, self.masks[finding]) if finding in self.masks else fresh)
         for codes, old_scale, old_values in self.kept_biases:
             ratio = old_scale / steps[codes.factors[0]]
             for part, values in old_values.items():
@@ -100,14 +103,12 @@ def reset_zero_points(prepared: Prepared, lowest: set[Stored]) -> None:
     for codes in prepared.requantized:
         for point in set(codes.zero_points) & free:
             packed = 1 if point.is_float else codes.per_value
-            value = ml_dtypes.iinfo(point.dtype).min if point in lowest else _grid(codes).middle
+            value = codes.span[0] if codes.span and point in lowest else _grid(codes).middle
             point.assign(Encoded(Draw(value), point.size * packed, point.dtype, point.bits // packed))
 
 
 def _grid(codes: Codes) -> Grid:
-    name = codes.dtype.name
-    bits = ml_dtypes.iinfo(codes.dtype).bits // codes.per_value if "int" in name else 0
-    return Grid.of(codes.dtype, bits)
+    return Grid.of(codes.dtype, codes.span)
 
 
 def _value(scale: Stored) -> float:

@@ -12,6 +12,7 @@ from onnxinit.draw.encode import Encoded
 from onnxinit.draw.values import Draw
 from onnxinit.rewrite import recipe
 from onnxinit.rewrite.fill import rectifying_zero_points, reset_zero_points
+from onnxinit.rewrite.masks import Masked, is_masked
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.storage.load import WEIGHTLESS
 from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
@@ -32,11 +33,13 @@ def strip(prepared: Prepared) -> None:
         stored, role = finding.stored, finding.verdict.role
         if finding not in prepared.chosen or stored in zero_points:
             continue
-        if isinstance(stored.proto, TensorProto) and stored.shape:
+        masked = is_masked(finding)
+        if isinstance(stored.proto, TensorProto) and stored.shape and not masked:
             _mark(stored.proto)
         else:  # An attribute has no place for the mark, and Polygraphy fails on a marked scalar.
             value = 1 if role is Role.CODING else NEUTRAL.get(role, 0)
-            stored.assign(Encoded(Draw(value), stored.size, stored.dtype, stored.bits))
+            neutral = Encoded(Draw(value), stored.size, stored.dtype, stored.bits)
+            stored.assign(Masked(neutral, stored.snapshot()) if masked else neutral)
             blanked.append(stored.key)
     for tensor in tensors(model.proto):
         if notes(tensor).get(HOME) == DATA_FILE:

@@ -68,7 +68,12 @@ class Lowered(Flattener):
         renamed = node.output and (cast or rectified or looked_up or self.rewrites(node))
         if renamed:
             outputs[0] = self.fresh()
-        proto = self._as_float(node, into, inputs, outputs) if lowered else self.copy(node, into, inputs, outputs)
+        if lowered:
+            proto = self._as_float(node, into, inputs, outputs)
+        elif node.op in ("Cast", "Clip") and node.output and self._is_real(node.output):  # These were about codes.
+            proto = into.node.add(op_type="Identity", input=inputs[:1], output=outputs)
+        else:
+            proto = self.copy(node, into, inputs, outputs)
         for attribute in proto.attribute:
             if attribute.name in _TYPE_ATTRIBUTES and attribute.i in WIDENED:
                 attribute.i = TensorProto.FLOAT

@@ -25,6 +25,7 @@ from onnxinit.storage.tensors import tensors
 
 CALIBRATE = "`reinit --calibrate` scales each layer to fit"
 INDEPENDENT = 1e-3  # outputs that move less than this between two unrelated inputs ignore them
+WEIGHTLESS = "it has no weights"
 _BY_HAND = "Pass --input-shape or --input"
 
 
@@ -37,7 +38,7 @@ class Runner:
     @cached_property
     def _opened(self) -> Session | str:
         if any(isinstance(self.model.source(tensor), Absent) for tensor in tensors(self.model.proto)):
-            return "it has no weights"
+            return WEIGHTLESS
         try:
             if self.model.path:
                 return self.stack.enter_context(closing(Session(self.model.path, self.gpu)))
@@ -93,6 +94,8 @@ def verify(subject: Runner, source: Runner | None, feeder: Feeder) -> Run:
     complaint = checker_complaint(subject.model)
     if complaint and source and not checker_complaint(source.model):
         raise failure(f"onnx's checker rejects the model but not its source: {complaint}")
+    if subject.load_error == WEIGHTLESS:
+        return _unverified("It has no weights, so it cannot run. `onnxinit reinit` fills it")
     if problem := subject.load_error:
         if source and not source.load_error:
             raise failure(f"ONNX Runtime loads the source but not the model: {problem}")
@@ -102,9 +105,9 @@ def verify(subject: Runner, source: Runner | None, feeder: Feeder) -> Run:
     run = _first_good_run(subject, source, feeder)
     if run.outputs and (misfits := list(measure.misfits(run.outputs, feeder.graph))):
         theirs = source.attempt(run.feeds) if source else None
-        if not theirs or not any(measure.misfits(theirs, feeder.graph)):
+        if not source or (theirs and not any(measure.misfits(theirs, feeder.graph))):
             raise failure(misfits[0])
-        run.warn(f"As in the source, {misfits[0]}.")
+        run.warn(f"{'As in the source,' if theirs else 'The source cannot be compared, but'} {misfits[0]}.")
     if complaint and not source:
         run.warn(f"onnx's checker objects, though ONNX Runtime does not: {complaint}.")
     return run
@@ -153,7 +156,8 @@ def _not_finite(names: list[str], feeder: Feeder, guess: Guess) -> OnnxInitError
         signal = measure_signal(feeder, [guess], None, count_dead=False)
         where = signal.overflows_at or signal.explodes_at
         if not any(layer.peak is not None and EXPLODED_RMS < layer.peak < math.inf for layer in signal.layers):
-            advice = f"No layer is large before that, so it may divide 0 by 0: try `reinit --jitter 0.01`. {CALIBRATE}"
+            advice = "No layer is large before that, so it may divide 0 by 0 or overflow in an Exp. "
+            advice += "Try `reinit --jitter 0.01`, or a smaller --magnitude"
     at_fault = f" The signal first goes out of range at {where!r}." if where else ""
     return failure(f"output {some(names)} is not finite.{at_fault} {advice}")
 
