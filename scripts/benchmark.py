@@ -16,12 +16,15 @@ import statistics
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 BIN, HERE = Path(sys.executable).parent, Path(__file__).parent
 PEERS = [sys.executable, HERE / "benchmark_peers.py"]
+# Run as a file, since importing its package would import PyTorch too.
+RANDOMIZER = Path(find_spec("onnxruntime").origin).parent / "tools" / "onnx_randomizer.py"
 SCHEMES = ("xavier", "kaiming", "orthogonal")
 
 
@@ -37,7 +40,6 @@ def measure(commands, scratch):
     """Return the seconds and the peak megabytes of commands run one after another, into an empty folder."""
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    os.sync()
     start, peak = time.perf_counter(), 0
     for command in commands:
         process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -49,8 +51,12 @@ def measure(commands, scratch):
     return time.perf_counter() - start, peak
 
 
-def medians(tools, scratch, runs):
-    rounds = [{name: measure(commands, scratch) for name, commands in tools.items()} for _ in range(runs)]
+def medians(tools, scratch, runs, repeats=1):
+    """A virtual machine is slow to hand out memory that was long unused, so `repeats` lets a tool warm it first."""
+    rounds = [
+        {name: min(measure(commands, scratch) for _ in range(repeats)) for name, commands in tools.items()}
+        for _ in range(runs)
+    ]
     return {name: [statistics.median(each[name][i] for each in rounds) for i in (0, 1)] for name in tools}
 
 
@@ -77,14 +83,14 @@ def peers(folder, runs):
         tools = {
             "onnxinit": [[BIN / "onnxinit", "reinit", source, "-o", out, "--kaiming", *checked]],
             "floor": [[*PEERS, "floor", nbytes, out], *[[*PEERS, "run", source]] * verified],
-            "randomizer": [[sys.executable, "-m", "onnxruntime.tools.onnx_randomizer", "-m", source, "-o", out,
+            "randomizer": [[sys.executable, RANDOMIZER, "-m", source, "-o", out,
                             *["--use_external_data_format", "--all_tensors_to_one_file"] * external], *then],
             "polygraphy": [[*surgeon, "weight-strip", source, "-o", weightless],
                            [*surgeon, "weight-reconstruct", weightless, "-o", out, *apart], *then],
             "onnx-ir": [[*PEERS, "onnx-ir", source, out], *then],
         }  # fmt: skip
         slow = {tool: tools.pop(tool) for tool in ("randomizer", "polygraphy") if external}  # a minute each
-        found = medians(tools, out.parent, runs) | medians(slow, out.parent, 1)
+        found = medians(tools, out.parent, runs, repeats=2) | medians(slow, out.parent, 1)
         cells = [found[tool] for tool in ("onnxinit", "floor", "randomizer", "polygraphy", "onnx-ir")]
         ours, floor, *others = (seconds for seconds, _ in cells)
         spelled = [f"{seconds:.2f} s, {peak:,.0f} MB" if peak else "fails" for seconds, peak in cells]
@@ -124,7 +130,10 @@ def inputs(folder, runs):
     source = model(folder, "100MB")
     options = [*(["--scheme", scheme] for scheme in SCHEMES), ["--rnd-type", "truncated"]]
     tools = {" ".join(words): [[tool, "reinit", source, *words, *quick]] for words in options}
-    tools["verify --against"] = [[tool, "reinit", source, *quick], [tool, "verify", out, "--against", source]]
+    tools["reinit, then verify --against"] = [
+        [tool, "reinit", source, *quick],
+        [tool, "verify", out, "--against", source],
+    ]
     found = medians(tools | {"--help": [[tool, "--help"]]}, out.parent, runs)
     header("100MB", *found)
     row("seconds", *(f"{seconds:.3f}" for seconds, _ in found.values()))

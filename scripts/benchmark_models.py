@@ -1,10 +1,12 @@
 """Make the models that scripts/benchmark.py times. Usage: python scripts/benchmark_models.py NAME FILE"""
 
 import sys
+import urllib.request
 from functools import partial
 from pathlib import Path
 
-INPUTS = ("20KB", "constants", "float_data", "float16", "bfloat16", "int8", "4-bit", "10k-nodes", "100k-nodes")
+INPUTS = ("20KB", "piper", "constants", "float_data", "float16", "bfloat16", "int8", "4-bit", "10k-nodes", "100k-nodes")
+PIPER = "https://huggingface.co/rhasspy/piper-voices/resolve/main/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 def dense(path, layers, width, form="raw", kind="FLOAT"):
@@ -85,6 +87,7 @@ MODELS = {
     "3GB-tensor": partial(hollow, shapes=[(27500, 27500)]),
     "2GB-tied": partial(hollow, shapes=[(128256, 2048), (2048, 128256)], tied=True),
     "20GB": partial(hollow, shapes=[(8192, 8192)] * 75),
+    "piper": partial(urllib.request.urlretrieve, PIPER),
     "20KB": partial(dense, layers=5, width=32),
     **{form: partial(dense, layers=24, width=1024, form=form) for form in ("constants", "float_data", "int8", "4-bit")},
     **{kind.lower(): partial(dense, layers=24, width=1024, kind=kind) for kind in ("FLOAT16", "BFLOAT16")},

@@ -17,13 +17,16 @@ def floor(nbytes, output):
 
     from onnxinit.draw.samplers import gaussian, stream
 
-    def work(first):
+    blocks = iter(range(int(nbytes) // (4 * BLOCK)))
+
+    def work(_):
         with Path(output).open("r+b") as file:
-            for index in range(first, int(nbytes) // (4 * BLOCK), os.cpu_count()):
+            for index in blocks:
                 file.seek(4 * BLOCK * index)
                 file.write(gaussian(stream(str(index)), BLOCK, 1))
 
     Path(output).touch()
+    os.truncate(output, int(nbytes))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(work, range(os.cpu_count())))
 

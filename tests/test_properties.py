@@ -8,6 +8,7 @@ import onnx
 import pytest
 from helpers import arrays, build, save
 from onnx import helper, numpy_helper
+from threadpoolctl import threadpool_limits
 
 import onnxinit
 from onnxinit.storage import write
@@ -73,12 +74,14 @@ def test_twins_agree_and_nothing_else_changes(tmp_path, seed):
     assert skeleton(onnx.load_from_string(written), learned) == skeleton(first, learned)
 
 
-def test_bytes_do_not_depend_on_the_thread_count(tmp_path, monkeypatch):
+@pytest.mark.parametrize("scheme", ["kaiming", "orthogonal"])
+def test_bytes_do_not_depend_on_the_thread_count(tmp_path, monkeypatch, scheme):
     model, outputs = build("(float[1,1500] x) => (float[1,1500] y) { y = MatMul(x, w) }", w=(1500, 1500)), set()
     for threads in (1, 2, 7):
         monkeypatch.setattr(write, "MAX_WORKERS", threads)
         monkeypatch.setattr(write.os, "cpu_count", lambda: 8)
-        outputs.add(onnxinit.reinit(model, tmp_path / "m.onnx", kaiming=True, verify=False).output.read_bytes())
+        with threadpool_limits(min(threads, 2)):
+            outputs.add(onnxinit.reinit(model, tmp_path / "m.onnx", scheme=scheme, verify=False).output.read_bytes())
     assert len(outputs) == 1
 
 

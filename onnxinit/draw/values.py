@@ -2,6 +2,7 @@
 
 import math
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,8 @@ from onnxinit.draw.samplers import SAMPLERS, Floats, gaussian, stream
 
 BLOCK_VALUES = 1 << 17  # half a megabyte, which stays in a core's cache. Changing it changes every draw.
 BAND_VALUES = 1 << 21  # what a worker holds of a matrix that is also stored transposed
-_ONE_MATRIX = threading.Lock()
+LARGE_MATRIX_VALUES = 1 << 24  # Larger ones are factored one at a time, and smaller ones one on each core.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -77,13 +79,21 @@ class Orthogonal(Draw):
         return np.concatenate(matrices, axis=None, dtype=np.float32)
 
     def _matrix(self, index: int) -> Floats:
-        from threadpoolctl import threadpool_limits
-
         rest = list(self.shape)
         rows, columns = rest.pop(self.out_axis), math.prod(rest)
         long, short = max(rows, columns), min(rows, columns)
-        with _ONE_MATRIX, threadpool_limits(1):  # LAPACK's last bits depend on its thread count.
+        with _ONE_AT_A_TIME if rows * columns > LARGE_MATRIX_VALUES else nullcontext():
             q, r = np.linalg.qr(gaussian(stream(f"{self.key}/{index}"), long * short, 1).reshape(long, short))
         q *= np.copysign(np.float32(self.std * math.sqrt(long)), np.diagonal(r))
         matrix: Floats = np.moveaxis((q if rows >= columns else q.T).reshape(rows, *rest), 0, self.out_axis)
         return matrix.T if self.transposed else matrix
+
+
+def reproducibly(rnd_type: str) -> AbstractContextManager[object]:
+    """Draw inside this. LAPACK's last bits depend on its thread count, so each matrix gets one thread."""
+    if rnd_type != "orthogonal":
+        return nullcontext()
+    from threadpoolctl import threadpool_limits
+
+    limits: AbstractContextManager[object] = threadpool_limits(1)
+    return limits

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxinit.analysis.stored import Stored
 from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
+from onnxinit.pipeline.collector import collector_paused
 from onnxinit.records import Inspection
 from onnxinit.rewrite.choice import Choice, Patterns
 from onnxinit.rewrite.plan import make_plan, report
@@ -16,6 +17,7 @@ from onnxinit.storage.load import ModelLike, load
 SAMPLED_RUNS, RUN_VALUES = 16, 1 << 14  # of a larger tensor, this much gives its spread
 
 
+@collector_paused()
 def inspect(
     model: ModelLike,
     *,

@@ -5,7 +5,9 @@ from dataclasses import asdict
 
 from onnxinit.analysis.index import index
 from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
+from onnxinit.draw.values import reproducibly
 from onnxinit.errors import OnnxInitError
+from onnxinit.pipeline.collector import collector_paused
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.records import ReinitResult, ReluReport, Verification
 from onnxinit.rewrite import recipe, weightless
@@ -25,6 +27,7 @@ from onnxinit.storage.model import Model
 from onnxinit.storage.write import Progress
 
 
+@collector_paused()
 def reinit(
     model: ModelLike,
     output: Output = None,
@@ -63,7 +66,7 @@ def reinit(
     """
     if channel_shared and not prelu:
         raise OnnxInitError("--channel-shared is about new slopes. Add --prelu.")
-    slope, jitter = checked_slope(slope), checked_jitter(jitter)
+    slope, jitter, seed = checked_slope(slope), checked_jitter(jitter), int(seed)
     rule = resolve(
         scheme=scheme, kaiming=kaiming, rnd_type=rnd_type, factor_type=factor_type, magnitude=magnitude,
         fan_rule=fan_rule, slope=slope,
@@ -82,7 +85,8 @@ def reinit(
     if dry_run:
         add_jitter(plan, jitter)
     else:
-        gains, more = carry_out(plan, feeds, calibrate, jitter)
+        with reproducibly(rule.rnd_type):
+            gains, more = carry_out(plan, feeds, calibrate, jitter)
         notes += more
     if (loaded.absent_bytes or prepared.was_stripped) and (sparse := weightless.unmark(loaded)):
         notes.append(f"{sparse} tensors were marked as 2:4 sparse, and are now dense.")
@@ -96,8 +100,10 @@ def reinit(
         judge_health(subject, feeder, run)
         return run.verification
 
+    with reproducibly(rule.rnd_type):
+        written = destination.deliver(loaded, check if verify else None, external_data or prepared.external, progress)
     return ReinitResult(
-        **destination.deliver(loaded, check if verify else None, external_data or prepared.external, progress),
+        **written,
         rule=rule,
         seed=seed,
         tensors=report(plan),

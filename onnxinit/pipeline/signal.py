@@ -3,6 +3,7 @@
 from onnxinit.analysis import places
 from onnxinit.analysis.index import index
 from onnxinit.errors import CannotRunError, OnnxInitError
+from onnxinit.pipeline.collector import collector_paused
 from onnxinit.records import Signal
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import Inputs, InputShapes, given
@@ -13,6 +14,7 @@ from onnxinit.storage.load import ModelLike, load
 BATCH = 8  # where the batch size is free. On one sample, half of a dense layer's units would look dead.
 
 
+@collector_paused()
 def signal(
     model: ModelLike, *, device: str = "auto", inputs: Inputs | None = None, input_shapes: InputShapes | None = None
 ) -> Signal:

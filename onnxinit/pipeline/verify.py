@@ -9,6 +9,7 @@ from onnxinit.analysis.graph import Graph, Value
 from onnxinit.analysis.index import index
 from onnxinit.analysis.survivors import find_survivors, telling_tensors
 from onnxinit.errors import OnnxInitError, some
+from onnxinit.pipeline.collector import collector_paused
 from onnxinit.records import Audit, VerifyResult
 from onnxinit.runtime import outputs as measure
 from onnxinit.runtime.feeds import Feeder
@@ -21,6 +22,7 @@ from onnxinit.storage.load import ModelLike, load
 CPU_TOLERANCE = 1e-2  # relative; wide enough for float16
 
 
+@collector_paused()
 def verify(
     model: ModelLike,
     against: ModelLike | None = None,

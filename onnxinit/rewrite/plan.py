@@ -71,7 +71,7 @@ def zero_residuals(plan: Plan) -> int:
 def checked_jitter(std: float) -> float:
     if not 0 <= std < math.inf:
         raise OnnxInitError(f"The jitter must be finite and not negative, not {std}. Try --jitter 0.01.")
-    return std
+    return float(std)
 
 
 def add_jitter(plan: Plan, std: float) -> None:
