@@ -1,4 +1,4 @@
-"""DESIGN's promises over random graphs, and no traceback on any operator of the standard."""
+"""No leak, no other change and the same bytes over random graphs; no traceback on any operator of the standard."""
 
 import random
 import warnings

@@ -168,6 +168,13 @@ def test_a_kept_bias_keeps_its_value_when_its_input_gets_a_new_scale(tmp_path):
     np.testing.assert_allclose(new, old, atol=after["b1_quantized_scale"].max())
 
 
+def test_a_kept_activation_scale_stays(tmp_path):
+    model = quantized_cnn(tmp_path, quantization.QuantFormat.QDQ)
+    before, after = arrays(model), fresh(model, keep="x_scale")
+    assert after["x_scale"] == before["x_scale"] and after["r_scale"] != before["r_scale"]
+    np.testing.assert_allclose(after["b0_quantized_scale"], after["x_scale"] * after["w0_scale"], rtol=1e-6)
+
+
 def test_ranges_come_from_the_rule_when_the_model_cannot_run(tmp_path):
     model = quantized_cnn(tmp_path, quantization.QuantFormat.QDQ)
     measured = fresh(model, kaiming=True)

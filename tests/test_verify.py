@@ -1,5 +1,7 @@
 """Verification tells our faults from the source's, makes up inputs that work, and audits other tools' files."""
 
+import ctypes
+
 import numpy as np
 import onnx
 import pytest
@@ -180,6 +182,15 @@ def test_without_a_gpu_auto_is_the_cpu_and_cuda_is_an_error(capfd):
     assert onnxinit.verify(conv_relu()).verification.provider == "CPUExecutionProvider"
     with pytest.raises(OnnxInitError, match=r"CUDA is not usable: .*--device cpu"):
         onnxinit.verify(conv_relu(), device="cuda")
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.skipif(choose_gpu("auto") is not None, reason="needs a machine without a GPU")
+def test_a_driver_alone_is_not_taken_for_a_working_gpu(monkeypatch, capfd):
+    real = ctypes.CDLL
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: None if name in ("libcuda.so.1", "nvcuda.dll") else real(name))
+    with pytest.raises(OnnxInitError, match=r"CUDA is not usable: .*(`cuda` extra|CPU-only package)"):
+        onnxinit.verify(conv_relu(), device="cuda:7")
     assert capfd.readouterr() == ("", "")
 
 

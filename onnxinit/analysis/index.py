@@ -28,7 +28,7 @@ _NOTHING: Mapping[str, object] = {}
 def index(model: Model) -> Graph:
     builder = _Builder(model)
     builder.require_size()
-    main = builder.scope(model.proto.graph, None, {}, None, 0)
+    main = builder.close(*builder.open(model.proto.graph, None, {}), None, 0)
     for value in main.outputs:
         value.is_output = True
     builder.hold_unreached()
@@ -113,12 +113,6 @@ class _Builder:
                 for proto in [attribute] if listed or attribute.name == "value_float" else tensors_in(attribute):
                     if not attribute.ref_attr_name:
                         self.hold(f"{body.name}.{attribute.name}", proto)
-
-    def scope(
-        self, proto: GraphProto, parent: Scope | None, outer: Names, call: Call | None, depth: int
-    ) -> Scope:  # fmt: skip
-        scope, names = self.open(proto, parent, outer)
-        return self.close(scope, names, call, depth)
 
     def open(self, proto: GraphProto, parent: Scope | None, outer: Names) -> tuple[Scope, Names]:
         scope, local = Scope(proto, parent), dict[str, Value]()
@@ -219,10 +213,12 @@ class _Builder:
     def hold_attributes(self, node: Node) -> None:
         for name, attribute in node.attributes.items():
             if node.op == "Constant" and node.output:
-                content = attribute.sparse_tensor if attribute.HasField("sparse_tensor") else attribute.t
-                if attribute.type in PLAIN_ATTRIBUTES or attribute.HasField("t") or content is not attribute.t:
-                    plain = attribute.type in PLAIN_ATTRIBUTES
-                    self.store(node.output, node.proto.output[0], attribute if plain else content)
+                if attribute.type in PLAIN_ATTRIBUTES:
+                    self.store(node.output, node.proto.output[0], attribute)
+                elif attribute.HasField("t"):
+                    self.store(node.output, node.proto.output[0], attribute.t)
+                elif attribute.HasField("sparse_tensor"):
+                    self.store(node.output, node.proto.output[0], attribute.sparse_tensor)
             elif name in node.facts.attributes or not node.facts.known or attribute.type == AttributeProto.TENSOR:
                 held: Sequence[TensorProto | AttributeProto] = tensors_in(attribute)
                 if attribute.type in PLAIN_ATTRIBUTES and (node.facts.known or attribute.floats or _is_blob(attribute)):
@@ -337,8 +333,9 @@ def placeholder_shape(node: Node) -> tuple[int, ...] | None:
 def _is_lookup(node: Node) -> bool:
     """Whether a Gather takes rows of a stored matrix by index, rather than one part of a stack."""
     table, indices = origin(node.input(0)), origin(node.input(1))
-    is_matrix = table is not None and len(table.sparse_shape or table.shape) == 2
-    return is_matrix and (table.is_float or table.bits <= 8) and not (indices and not indices.shape)  # type: ignore[union-attr]
+    if not table or len(table.sparse_shape or table.shape) != 2 or not (table.is_float or table.bits <= 8):
+        return False
+    return not indices or bool(indices.shape)
 
 
 def _composes(node: Node) -> bool:

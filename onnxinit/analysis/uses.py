@@ -15,7 +15,7 @@ from onnxinit.analysis.shapes import Shapes
 ZEROS = {Role.BIAS, Role.ADDEND, Role.STATE, Role.UNREAD}
 ONES = {Role.SCALE, Role.VARIANCE, Role.FACTOR}
 DRAWN = {Role.WEIGHT, Role.EMBEDDING}
-MAX_USES = 4096  # handed on through one node; beyond it they only repeat themselves
+MAX_USES = 4096  # handed on through one node, which keeps the work linear
 _SQUASHING = {"Exp", "Sigmoid", "Tanh", "Softplus", "Softmax", "Erf", "Sin", "Cos"}
 
 
@@ -90,7 +90,7 @@ def _is_codebook(node: Node, onward: list[Use], shapes: Shapes) -> bool:
     if node.op != "Gather" or not any(use.role is Role.WEIGHT for use in onward):
         return False
     table, indices = node.input(0), node.input(1)
-    return bool(table and indices) and len(shapes.nominal(table)) == 1 < len(shapes.nominal(indices))  # type: ignore[arg-type]
+    return table is not None and indices is not None and len(shapes.nominal(table)) == 1 < len(shapes.nominal(indices))
 
 
 def _handed(node: Node, slot: int, value: Value, use: Use) -> Use:

@@ -142,7 +142,7 @@ def _sharing_scales(everything: list[Codes]) -> list[list[Codes]]:
 
 def _shared(codes: Codes, part: Stored) -> OnnxInitError:
     return OnnxInitError(
-        f"{codes.value.name!r} shares {part.name!r} with a tensor that is kept. Choose both or neither."
+        f"{codes.value.name!r} cannot be redrawn while {part.name!r} is kept. Choose all that use it, or none."
     )
 
 

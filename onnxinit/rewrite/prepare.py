@@ -83,7 +83,7 @@ def prepare(model: Model, choice: Choice) -> Prepared:
         analysis = analyse()
         chosen = _choose(analysis, choice, copied_from)
     choice.require_used("`onnxinit inspect` lists the tensors, each with its layer.")
-    requantized = _follow_codes(analysis, chosen)
+    requantized = _follow_codes(analysis, chosen, choice)
     ties = {key: Tie(*tie) for key, tie in stripped.get("ties", {}).items()} if stripped else {}
     return Prepared(
         analysis,
@@ -121,8 +121,8 @@ def _choose(analysis: Analysis, choice: Choice, copied_from: dict[str, str] | No
     }
 
 
-def _follow_codes(analysis: Analysis, chosen: set[Finding]) -> list[Codes]:
-    """Choose the scales of chosen tensors and of the activations after them, unless others share them."""
+def _follow_codes(analysis: Analysis, chosen: set[Finding], choice: Choice) -> list[Codes]:
+    """Choose the scales of chosen tensors and of the activations after them, unless they are kept or shared."""
     everything = analysis.quantization.codes.values()
     if not everything:
         return []
@@ -141,7 +141,8 @@ def _follow_codes(analysis: Analysis, chosen: set[Finding]) -> list[Codes]:
     ]
     members = set(requantized)
     for finding in analysis.findings:
-        if finding.verdict.learned and finding.verdict.role is Role.CODING and members >= {*analysis.codes_of(finding)}:
+        is_scale = finding.verdict.learned and finding.verdict.role is Role.CODING
+        if is_scale and members >= {*analysis.codes_of(finding)} and not choice.keep.match([finding.stored.name]):
             chosen.add(finding)
     return requantized
 
