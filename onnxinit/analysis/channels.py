@@ -6,7 +6,7 @@ from typing import NamedTuple
 from onnxinit.analysis import places
 from onnxinit.analysis.graph import Graph, Node, Value
 from onnxinit.analysis.layouts import layout
-from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.operators import DRAWN, Kind
 from onnxinit.analysis.shapes import SAME_SHAPE, Shape, Shapes, permutation
 
 _KEEP_AXES = {*SAME_SHAPE, "Resize", "Upsample", "Pad", "Slice", "Split", "Concat", "Tile", "Expand", "Where"}
@@ -34,7 +34,7 @@ def find_channels(graph: Graph, shapes: Shapes) -> dict[Value, Channels]:
 
 
 def _written(node: Node, value: Value, found: dict[Value, Channels], shapes: Shapes) -> Channels | None:
-    kind, op = node.facts.kind, node.facts.as_float or node.op
+    kind, op = node.facts.kind, node.float_op
     if kind is Kind.LAYER:
         return _of_layer(node, shapes)
     given = places.activations(node)
@@ -65,7 +65,7 @@ def _written(node: Node, value: Value, found: dict[Value, Channels], shapes: Sha
 
 def _of_layer(node: Node, shapes: Shapes) -> Channels | None:
     """A weight that is fed at run time tells as much as a stored one."""
-    slots = [slot for slot, value in enumerate(node.inputs) if value and node.facts.role(slot) in _WEIGHTS]
+    slots = [slot for slot, value in enumerate(node.inputs) if value and node.facts.role(slot) in DRAWN]
     stored = [slot for slot in slots if (value := node.inputs[slot]) and value.static]
     slot = (stored or slots or [0])[-1]
     weight = node.input(slot)
@@ -74,9 +74,6 @@ def _of_layer(node: Node, shapes: Shapes) -> Channels | None:
     if not seen or seen.channel_axis is None:
         return None
     return Channels(seen.channel_axis, seen.outputs or None if stored and weight not in shapes.guessed else None)
-
-
-_WEIGHTS = (Role.WEIGHT, Role.EMBEDDING)
 
 
 def _of_vector(node: Node, shapes: Shapes) -> Channels | None:

@@ -90,9 +90,10 @@ class Quantization:
 
     def layer_output(self, node: Node) -> Value | None:
         """Return what a layer with a stored weight writes, in real values."""
+        if not places.has_weight(node):
+            return None
         cast = next((reader for reader, _ in readers(node.output, 1) if reader.op == "Cast"), node)
-        scaled = self.real_output.get(node) or self.real_output.get(cast)
-        return scaled or node.output if places.has_weight(node) else None
+        return self.real_output.get(node) or self.real_output.get(cast) or node.output
 
     def _origins(self, value: Value) -> list[Value]:
         if value not in self._made_at:

@@ -8,11 +8,11 @@ from onnxinit.analysis.codes import Codes, Quantization
 from onnxinit.analysis.graph import Graph, Holding, Node
 from onnxinit.analysis.index import index
 from onnxinit.analysis.judge import Judge, Verdict, where
-from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.operators import DRAWN, Kind, Role
 from onnxinit.analysis.scalars import evident
 from onnxinit.analysis.shapes import Shapes
 from onnxinit.analysis.stored import Stored
-from onnxinit.analysis.uses import DRAWN, ONES, ZEROS, Use, find_uses
+from onnxinit.analysis.uses import ONES, ZEROS, Use, find_uses
 from onnxinit.storage.model import Model
 
 NEUTRAL = dict.fromkeys(ZEROS, 0.0) | dict.fromkeys(ONES, 1.0) | {Role.DECAY: -1.0}

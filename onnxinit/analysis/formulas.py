@@ -29,8 +29,10 @@ def in_table(table: Array, eps: float) -> str | None:
         found = _progression(table, eps) or _window(table, eps) or _schedule(table) or _waves(table[:, None], eps)
     else:
         found = _in_views(table, eps, _waves, _paired_waves, _wave_starts, _short_ramps, _bands)
+    if found := found or _alibi(table, eps):
+        return found
     squares = np.sort(table.ravel() ** 2)
-    return found or _alibi(table, eps) or on_unit_circle(squares, squares[::-1], eps)
+    return on_unit_circle(squares, squares[::-1], eps)
 
 
 def on_unit_circle(squares: Array, other_squares: Array, eps: float) -> str | None:

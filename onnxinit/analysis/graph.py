@@ -61,6 +61,11 @@ class Node:
         return "/".join(map(str, path))
 
     @property
+    def float_op(self) -> str:
+        """What it does to real values: a QLinearAdd is an Add."""
+        return self.facts.as_float or self.op
+
+    @property
     def output(self) -> Value | None:
         return self.outputs[0] if self.outputs else None
 

@@ -10,12 +10,12 @@ from onnxinit.analysis import places
 from onnxinit.analysis.codes import Codes, Quantization
 from onnxinit.analysis.graph import Graph, Node
 from onnxinit.analysis.layouts import Layout, layout
-from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.operators import DRAWN, Kind, Role
 from onnxinit.analysis.scalars import FLOAT32_EPS, evident
 from onnxinit.analysis.shapes import Shapes
 from onnxinit.analysis.stored import Array, Stored
 from onnxinit.analysis.tables import FEW_VALUES, Decode, Partners, fixed_table, fixed_weight
-from onnxinit.analysis.uses import DRAWN, Use
+from onnxinit.analysis.uses import Use
 
 IMAGE_CHANNELS = 3
 MAX_HEAD = 256
@@ -234,9 +234,9 @@ class Judge:
         return None if stored.dtype.kind == "c" else fixed_table(stored, self._decode(stored), few)
 
     def _fixed_weight(self, stored: Stored, role: Role) -> str | None:
-        if role is not Role.EMBEDDING:
-            return fixed_weight(stored, self._decode(stored), looked_up=False)
-        return fixed_weight(stored, self._decode(stored), looked_up=True) or self._partners.reason(stored)
+        looked_up = role is Role.EMBEDDING
+        reason = fixed_weight(stored, self._decode(stored), looked_up)
+        return reason or (self._partners.reason(stored) if looked_up else None)
 
     @cached_property
     def _partners(self) -> Partners:
@@ -254,7 +254,7 @@ def _situation(stored: Stored, node: Node, slot: int) -> object:
 
 
 def _only_moved(use: Use) -> bool:
-    return all(hop.node.facts.kind is Kind.MOVE for hop in use.hops() if hop.onward and hop.node)
+    return all(node.facts.kind is Kind.MOVE for node in use.between)
 
 
 def _coding_problem(stored: Stored, codes: Codes) -> str | None:

@@ -31,6 +31,9 @@ class Role(StrEnum):
     OPAQUE = "opaque"  # learned, in a form that has no fresh value
 
 
+DRAWN = {Role.WEIGHT, Role.EMBEDDING}  # by the fan rule
+
+
 class Kind(Enum):
     MOVE = auto()  # selects or rearranges values without computing new ones
     POINTWISE = auto()

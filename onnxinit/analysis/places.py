@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from onnxinit.analysis.graph import Node, Value, moved_from, origin, readers
-from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.operators import DRAWN, Kind, Role
 
 MAX_STEPS = 8  # how far a neighbour can be
 MAX_NEIGHBOURS = 32  # keeps a search short where one value has thousands of readers
@@ -14,8 +14,7 @@ def has_weight(node: Node) -> bool:
     """Whether it is a layer with a stored weight, which a product of two activations is not."""
     if node.facts.kind is not Kind.LAYER or (node.output and node.output.static):
         return False
-    roles = (Role.WEIGHT, Role.EMBEDDING)
-    return any(value and value.bulk and node.facts.role(slot) in roles for slot, value in enumerate(node.inputs))
+    return any(value and value.bulk and node.facts.role(slot) in DRAWN for slot, value in enumerate(node.inputs))
 
 
 def activations(node: Node) -> list[Value]:
@@ -40,7 +39,7 @@ def upstream(node: Node) -> Iterator[Node]:
 
 
 def is_affine(node: Node) -> bool:
-    return (node.facts.as_float or node.op) in ("Add", "Sub", "Mul", "Div")
+    return node.float_op in ("Add", "Sub", "Mul", "Div")
 
 
 def layer_before(node: Node) -> Node | None:
@@ -95,9 +94,7 @@ def activation_after(layer: Node) -> Node | None:
         return node.facts.kind in (Kind.MOVE, Kind.NORM, Kind.POOL) or is_affine(node)
 
     rectifiers = ("Relu", "PRelu", "LeakyRelu")
-    return next(
-        (node for node in downstream(layer.output, through) if (node.facts.as_float or node.op) in rectifiers), None
-    )
+    return next((node for node in downstream(layer.output, through) if node.float_op in rectifiers), None)
 
 
 def convolution_of_product(node: Node) -> Node | None:

@@ -34,7 +34,7 @@ def branch_ends(analysis: Analysis) -> set[Finding]:
 
 
 def _is_sum(node: Node | None) -> bool:
-    return node is not None and ((node.facts.as_float or node.op) in ("Add", "Sum") or node.op.startswith("Skip"))
+    return node is not None and (node.float_op in ("Add", "Sum") or node.op.startswith("Skip"))
 
 
 def _last_carrier(value: Value, carrier: dict[Node, Finding]) -> Finding | None:

@@ -75,7 +75,7 @@ class Partners:
     def reason(self, stored: Stored) -> str | None:
         if not stored.is_float or stored.size < MIN_WAVE or (tail := _tail(stored)).max() > 1:
             return None
-        eps = max(float(ml_dtypes.finfo(precision(stored.read(0, 4096)).dtype).eps), FLOAT32_EPS)
+        eps = _eps(stored.read(0, 4096))
         near = (abs(self._tails(stored.shape) + tail - 1) <= 4 * eps).all(axis=1)
         for other in (self._by_shape[stored.shape][at] for at in np.flatnonzero(near)[:MAX_PARTNERS]):
             squares = ((slab.astype(np.float64) ** 2 for slab in each.slabs()) for each in (stored, other))
@@ -89,8 +89,9 @@ def _tail(stored: Stored) -> Array:
     return stored.read(stored.size - MIN_WAVE).astype(np.float64) ** 2
 
 
-def has_mask(stored: Stored) -> bool:
-    return stored.is_float and not stored.absent and any((slab <= -MASK_FILL).any() for slab in stored.slabs())
+def _eps(values: Array) -> float:
+    """The precision that floats were made in, and no finer than float32's."""
+    return max(float(ml_dtypes.finfo(precision(values).dtype).eps), FLOAT32_EPS)
 
 
 def _all_slabs(stored: Stored, judge: Callable[[Array, float], str | None], decode: Decode | None = None) -> str | None:
@@ -98,12 +99,12 @@ def _all_slabs(stored: Stored, judge: Callable[[Array, float], str | None], deco
     shape, reason = [size for size in stored.shape if size > 1] or [1], None
     row = shape[1:] if math.prod(shape[1:]) <= SLAB_VALUES // MAX_LINES else shape[-1:]
     for slab in stored.slabs(math.prod(row)):
-        eps = float(ml_dtypes.finfo(precision(slab).dtype).eps) if stored.is_float else FLOAT32_EPS
+        eps = _eps(slab) if stored.is_float else FLOAT32_EPS
         if decode:
             slab, eps = decode(slab), 2.0 ** (1 - min(stored.bits, 16))
         parts = shape if slab.size == stored.size else [-1, *row]
         with np.errstate(all="ignore"):
-            if not (reason := judge(slab.astype(np.float64).reshape(parts), max(eps, FLOAT32_EPS))):
+            if not (reason := judge(slab.astype(np.float64).reshape(parts), eps)):
                 return None
     return reason
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxinit.analysis.findings import Analysis
-from onnxinit.analysis.operators import Role
+from onnxinit.analysis.operators import DRAWN, Role
 from onnxinit.analysis.stored import Stored
-from onnxinit.analysis.uses import DRAWN
 
 SAMPLED_ROWS, SAMPLED_COLUMNS = 16, 4  # trained matrices that agree in so many places are one
 

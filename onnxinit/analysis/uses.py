@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 from onnxinit.analysis.codes import Quantization
 from onnxinit.analysis.graph import OPERANDS, Graph, Node, Value, scalar
-from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.operators import DRAWN, Kind, Role
 from onnxinit.analysis.shapes import Shapes
 
 ZEROS = {Role.BIAS, Role.ADDEND, Role.STATE, Role.UNREAD}
 ONES = {Role.SCALE, Role.VARIANCE, Role.FACTOR}
-DRAWN = {Role.WEIGHT, Role.EMBEDDING}
 MAX_USES = 4096  # handed on through one node, which keeps the work linear
 _SQUASHING = {"Exp", "Sigmoid", "Tanh", "Softplus", "Softmax", "Erf", "Sin", "Cos"}
 
@@ -31,6 +30,11 @@ class Use:
     @property
     def end(self) -> "Use":
         return self.last or self
+
+    @property
+    def between(self) -> list[Node]:
+        """The nodes that the value passes through before its last reader."""
+        return [hop.node for hop in self.hops() if hop.onward and hop.node]
 
     def hops(self) -> Iterator["Use"]:
         use: Use | None = self

@@ -33,7 +33,7 @@ def show(blocks: Iterable[str | Table]) -> None:
 
 
 def _render(table: Table) -> str:
-    """rich measures the cells. Its own Table takes a millisecond a row, and a model can have 100,000."""
+    """rich measures the cells. Its own Table would wrap or cut names to fit the terminal."""
     from rich.cells import cell_len
 
     rows = [[header.rstrip(">") for header in table.headers], *([plain(cell) for cell in row] for row in table.rows)]

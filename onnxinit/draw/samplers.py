@@ -20,7 +20,7 @@ TRUNCATED_STD = 0.87962566103423978  # ... which leaves this std, and they scale
 
 
 class _Digest(ISeedSequence):
-    """A hash as the generator's state, at a tenth of the cost of a SeedSequence."""
+    """A hash as the generator's state, which spares each block a SeedSequence."""
 
     def __init__(self, key: str) -> None:
         self.digest = hashlib.blake2b(key.encode(errors="backslashreplace")).digest()

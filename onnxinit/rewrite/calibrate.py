@@ -11,8 +11,7 @@ from onnx import GraphProto, TensorProto
 
 from onnxinit.analysis.findings import Finding
 from onnxinit.analysis.graph import Node, Value
-from onnxinit.analysis.operators import Kind, Role
-from onnxinit.analysis.uses import DRAWN
+from onnxinit.analysis.operators import DRAWN, Kind, Role
 from onnxinit.records import LayerGain
 from onnxinit.rewrite.plan import Plan
 from onnxinit.runtime.feeds import Feeder
@@ -84,7 +83,7 @@ def calibrate(plan: Plan, feeder: Feeder) -> tuple[LayerGain, ...]:
 def _carriers(plan: Plan, parts: list[Finding]) -> list[Finding]:
     """The tensors to scale. A weight that is divided by its own norm leaves that to its factor."""
     weights = [finding for finding in parts if finding.verdict.role in DRAWN]
-    between = [hop.node for finding in weights for use in finding.uses for hop in use.hops() if hop.onward and hop.node]
+    between = [node for finding in weights for use in finding.uses for node in use.between]
     values = [value for node in between for value in node.operands() if value.bulk > 1]
     normalized = any(
         reader.facts.kind is Kind.OTHER or reader.op == "Pow" for value in values for reader, _ in value.readers

@@ -7,7 +7,6 @@ from onnxinit.analysis.findings import Finding
 from onnxinit.analysis.formulas import MASK_FILL
 from onnxinit.analysis.operators import Role
 from onnxinit.analysis.stored import Stored
-from onnxinit.analysis.tables import has_mask
 from onnxinit.draw.encode import Encoded
 
 PLAIN_FILL = -1e4  # for every fill that is small enough for the bias to show in its digits
@@ -16,7 +15,10 @@ HUGE_FILL = -1e10
 
 def is_masked(finding: Finding) -> bool:
     added = [use.end.node for use in finding.uses if use.role is Role.ADDEND and use.end.node]
-    return finding.stored.size > 1 and any(map(places.feeds_softmax, added)) and has_mask(finding.stored)
+    stored = finding.stored
+    if stored.size <= 1 or not stored.is_float or stored.absent or not any(map(places.feeds_softmax, added)):
+        return False
+    return any((slab <= -MASK_FILL).any() for slab in stored.slabs())
 
 
 class Masked:

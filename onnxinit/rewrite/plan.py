@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from onnxinit.analysis import places
 from onnxinit.analysis.findings import NEUTRAL, Finding
 from onnxinit.analysis.graph import Node
-from onnxinit.analysis.operators import Role
+from onnxinit.analysis.operators import DRAWN, Role
 from onnxinit.analysis.residuals import branch_ends
 from onnxinit.analysis.shapes import SAME_SHAPE, permutation
-from onnxinit.analysis.uses import DRAWN
 from onnxinit.draw.rules import Rule
 from onnxinit.draw.values import Draw, Orthogonal, Tiled
 from onnxinit.errors import OnnxInitError
@@ -137,7 +136,7 @@ def _matrix(plan: Plan, finding: Finding) -> tuple[tuple[int, ...], int]:
     """Return the shape of one matrix of the weight as it is stored, and the axis of its outputs."""
     analysis, stored, layout, use = plan.prepared.analysis, finding.stored, finding.verdict.layout, finding.weight_use
     assert layout and use.end.node
-    path = [hop.node for hop in use.hops() if hop.onward and hop.node]
+    path = use.between
     seen = use.end.node.input(use.end.slot) if use.end.slot >= 0 else None
     shape = analysis.shapes.nominal(seen) if seen else (layout.outputs, stored.size // layout.outputs)
     axes = list(range(len(shape)))  # the stored axis behind each one that the layer sees

@@ -11,10 +11,9 @@ from onnxinit.analysis.findings import NEUTRAL, Analysis, Finding
 from onnxinit.analysis.graph import Node, Value
 from onnxinit.analysis.index import placeholder_shape
 from onnxinit.analysis.judge import adjoins_layer, in_parameter_slot
-from onnxinit.analysis.operators import Kind, Role
+from onnxinit.analysis.operators import DRAWN, Kind, Role
 from onnxinit.analysis.stored import Stored
 from onnxinit.analysis.ties import Tie, find_ties
-from onnxinit.analysis.uses import DRAWN
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.rewrite import recipe
 from onnxinit.rewrite.choice import Choice
@@ -172,9 +171,7 @@ def _is_placeholder(analysis: Analysis, node: Node) -> bool:
     value = Stored(analysis.graph.model, "", fill).constant() if fill else 0
     uses = analysis.uses.get(node.output, [])
     for use in uses:
-        moved = all(
-            hop.node and hop.node.facts.kind is Kind.MOVE and hop.node.op != "Concat" for hop in [*use.hops()][:-1]
-        )
+        moved = all(passed.facts.kind is Kind.MOVE and passed.op != "Concat" for passed in use.between)
         if not moved or not (in_parameter_slot(use) or adjoins_layer(use, shape)):
             return False
     if value == 1 and any(each.verdict.learned and each.verdict.role in DRAWN for each in analysis.findings):

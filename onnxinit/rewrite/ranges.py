@@ -24,7 +24,7 @@ def _activations(plan: Plan) -> list[Codes]:
 
 def _bound(codes: Codes) -> float | None:
     maker = places.maker(codes.value)
-    return _BOUNDS.get(maker.facts.as_float or maker.op) if maker else None
+    return _BOUNDS.get(maker.float_op) if maker else None
 
 
 def estimate_ranges(plan: Plan) -> dict[Codes, float]:
@@ -51,7 +51,7 @@ def estimate_ranges(plan: Plan) -> dict[Codes, float]:
 
 
 def _combined(node: Node, sizes: list[float]) -> float:
-    op = node.facts.as_float or node.op
+    op = node.float_op
     if node.facts.kind is Kind.NORM or op in _BOUNDS or (op == "Div" and len(sizes) > 1):
         return 1
     if node.facts.role(0) is Role.ADDEND:

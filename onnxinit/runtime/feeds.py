@@ -30,9 +30,7 @@ _BATCH = re.compile(r"batch|^[nb]$", re.IGNORECASE)
 class Guess(NamedTuple):
     size: int
     batch: int = 1
-    cautious: bool = (
-        False  # floats in (0, 1], which have roots and logarithms, and indices that an offset can be added to
-    )
+    cautious: bool = False  # floats in (0, 1], which have logarithms, and indices with room for an offset
     past: bool = False  # give a cache a length too
     width: int | None = None  # of an image, where it is not `size`
     seed: int = 0

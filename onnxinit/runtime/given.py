@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxinit.analysis.graph import Graph, Value
-from onnxinit.analysis.shapes import shape_of
+from onnxinit.analysis.shapes import fits, shape_of
 from onnxinit.analysis.stored import Array
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.storage.tensors import dtype_of
@@ -100,9 +100,6 @@ def _conform(array: Array, feed: Value) -> Array:
 
 def _require_shape(feed: Value, shape: tuple[int, ...]) -> None:
     declared = shape_of(feed.declared)
-    fits = declared is None or (
-        len(declared) == len(shape) and all(a in (None, b) for a, b in zip(declared, shape, strict=True))
-    )
-    if not fits or min(shape, default=0) < 0:
+    if (declared is not None and not fits(shape, declared)) or min(shape, default=0) < 0:
         spelled = ", ".join("?" if size is None else str(size) for size in declared or ())
         raise OnnxInitError(f"Input {feed.name!r} has the shape [{spelled}], which {list(shape)} does not fit.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxinit.analysis.graph import Graph
-from onnxinit.analysis.shapes import shape_of
+from onnxinit.analysis.shapes import fits, shape_of
 from onnxinit.analysis.stored import Array
 from onnxinit.records import OutputReport
 from onnxinit.runtime.given import dtype
@@ -61,9 +61,7 @@ def misfits(outputs: Outputs, graph: Graph) -> Iterator[str]:
             continue
         if output.dtype != wanted:
             yield f"output {value.name!r} is {output.dtype.name} but is declared as {wanted.name}"
-        if declared is not None and (
-            len(declared) != output.ndim or any(a not in (None, b) for a, b in zip(declared, output.shape, strict=True))
-        ):
+        if declared is not None and not fits(output.shape, declared):
             yield f"output {value.name!r} has the shape {list(output.shape)} but is declared as {list(declared)}"
 
 

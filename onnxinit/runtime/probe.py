@@ -34,7 +34,7 @@ class Probe(Lowered):
         reports = self._reports[self.graph.main]
         if not reports:
             return {}
-        # One output, since ONNX Runtime's time grows with the square of their number.
+        # One output, since ONNX Runtime's time grows faster than their number.
         joined = flat.graph.output.add(name=self.op(flat.graph, "Concat", *reports.values(), axis=0)).name
         with session_for(self.graph.model.copy(flat), gpu) as session:
             for guess in guesses:

@@ -85,7 +85,7 @@ class Session:
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # File order. The default order can put off every statistic of a probe, and hold every activation for it.
         options.execution_order = runtime.ExecutionOrder.PRIORITY_BASED
-        options.enable_mem_pattern = options.enable_mem_reuse = False  # Planning them is quadratic in the nodes.
+        options.enable_mem_pattern = options.enable_mem_reuse = False  # Such plans pay off only over many runs.
         options.intra_op_num_threads = os.cpu_count() or 1  # fixed for a machine, and with it the order of sums
         entries = {"session.disable_prepacking": "1", "session.intra_op.allow_spinning": "0"}
         entries["session.load_model_format"] = "ONNX"

@@ -25,7 +25,7 @@ from onnxinit.storage.tensors import tensors
 
 CALIBRATE = "`reinit --calibrate` scales each layer to fit"
 INDEPENDENT = 1e-3  # outputs that move less than this between two unrelated inputs ignore them
-WEIGHTLESS = "it has no weights"
+NO_WEIGHTS = "it has no weights"
 _BY_HAND = "Pass --input-shape or --input"
 
 
@@ -38,7 +38,7 @@ class Runner:
     @cached_property
     def _opened(self) -> Session | str:
         if any(isinstance(self.model.source(tensor), Absent) for tensor in tensors(self.model.proto)):
-            return WEIGHTLESS
+            return NO_WEIGHTS
         try:
             if self.model.path:
                 return self.stack.enter_context(closing(Session(self.model.path, self.gpu)))
@@ -94,7 +94,7 @@ def verify(subject: Runner, source: Runner | None, feeder: Feeder) -> Run:
     complaint = checker_complaint(subject.model)
     if complaint and source and not checker_complaint(source.model):
         raise failure(f"onnx's checker rejects the model but not its source: {complaint}")
-    if subject.load_error == WEIGHTLESS:
+    if subject.load_error == NO_WEIGHTS:
         return _unverified("It has no weights, so it cannot run. `onnxinit reinit` fills it")
     if problem := subject.load_error:
         if source and not source.load_error:
