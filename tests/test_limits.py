@@ -66,6 +66,7 @@ def test_more_declared_bytes_than_the_machine_holds(tmp_path, options, cause):
     assert cause in capped(tmp_path, model, *options)
     with pytest.raises(onnxinit.OnnxInitError, match="too large for a ModelProto"):
         onnxinit.reinit(model, verify=False)
+    assert onnxinit.strip(model, verify=False).model.ByteSize() < 1000
 
 
 def test_made_up_inputs_that_are_too_large(tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 from onnxinit.errors import OnnxInitError
 from onnxinit.records import Verification
 from onnxinit.storage import paths
-from onnxinit.storage.load import MAX_FILE_BYTES, load
+from onnxinit.storage.load import load
 from onnxinit.storage.model import Model
 from onnxinit.storage.stage import staging
 from onnxinit.storage.write import Progress, to_proto, write
@@ -45,8 +45,6 @@ class Destination:
                 write(model, staged, external, progress)
                 verification = check(load(staged), stack) if check else SKIPPED
         elif not self.dry_run:
-            if model.absent_bytes > MAX_FILE_BYTES:
-                raise OnnxInitError("The filled model would be over 2 GiB, too large for a ModelProto. Pass an output.")
             with ExitStack() as stack:
                 verification = check(model, stack) if check else SKIPPED
             proto = to_proto(model)

@@ -22,7 +22,7 @@ from onnxinit.runtime.given import Inputs, InputShapes, given
 from onnxinit.runtime.session import choose_gpu
 from onnxinit.runtime.verify import Runner, judge_health
 from onnxinit.runtime.verify import verify as verify_run
-from onnxinit.storage.load import ModelLike, load
+from onnxinit.storage.load import MAX_FILE_BYTES, ModelLike, load
 from onnxinit.storage.model import Model
 from onnxinit.storage.write import Progress
 
@@ -77,6 +77,8 @@ def reinit(
     relus: tuple[ReluReport, ...] = swap_relus(index(loaded), Choice(), slope, channel_shared)[0] if prelu else ()
     prepared = prepare(loaded, choice)
     prepared.require_possible()
+    if not dry_run and not destination.output and loaded.absent_bytes > MAX_FILE_BYTES:
+        raise OnnxInitError("The filled model would be over 2 GiB, too large for a ModelProto. Pass an output.")
     feeds = given(prepared.analysis.graph, inputs, input_shapes)
     plan, notes = make_plan(prepared, rule, seed, slope), []
     if zero_residual:
