@@ -9,6 +9,7 @@ from onnx import ModelProto
 from onnxinit.draw.rules import Rule
 
 Action = Literal["drawn", "reset", "kept", "stripped", "refused"]
+Evidence = Literal["user", "exporter", "place", "values", "assumed"]
 Status = Literal["verified", "unverified", "skipped"]
 
 
@@ -28,6 +29,8 @@ class TensorReport:
     mean: float | None = None  # of the fresh values, before any quantization
     std: float | None = None
     spread: float | None = None  # the std of the present values; only `inspect` measures it
+    evidence: Evidence = field(kw_only=True)  # what the verdict rests on
+    labels: tuple[str, ...] | None = None  # of class labels; only `inspect` reads them
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,8 @@ class Audit:
     interface_changes: tuple[str, ...]
     learned_tensors: int
     survivors: tuple[Survivor, ...]
+    outputs_match: bool = False  # the model computes what its source does
+    weightless: bool = False  # the source lacks learned values, so they cannot be looked for
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ import onnx
 import onnxruntime
 
 import onnxinit
-from onnxinit.analysis.codes import Quantization, is_one_sided
-from onnxinit.analysis.index import index
+from onnxinit.graph.index import index
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import given
 from onnxinit.storage.load import load
+from onnxinit.structure.codes import Quantization, is_one_sided
 
 MIN_OUTPUTS = 64
 
@@ -64,7 +64,7 @@ def stripped(source, scratch):
     small = onnxinit.strip(source, scratch / "stripped.onnx").output
     for name, model in (("direct", source), ("refilled", small)):
         (scratch / name).mkdir()
-        onnxinit.reinit(model, scratch / name / "model.onnx", seed=3, scrub=True, verify=False)
+        onnxinit.reinit(model, scratch / name / "model.onnx", seed=3, verify=False)
     direct, refilled = (onnx.load(scratch / name / "model.onnx") for name in ("direct", "refilled"))
     values = [{tensor.name: tensor.raw_data for tensor in model.graph.initializer} for model in (direct, refilled)]
     same = values[0] == values[1] and direct.graph.node == refilled.graph.node

@@ -1,4 +1,4 @@
-"""Reinitialize each pair that scripts/export_twins.py wrote, and print the table in docs/replaced.md.
+"""Reinitialize each pair that scripts/export_twins.py wrote, and print a row for each.
 
 Usage: python scripts/twins.py FOLDER [NAME ...] [--calibrate]
 
@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import onnxinit
-from onnxinit.analysis.index import index
+from onnxinit.graph.index import index
 from onnxinit.storage.load import load
 
 

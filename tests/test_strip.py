@@ -99,7 +99,7 @@ def test_without_data_refuses_what_may_be_a_constant(tmp_path):
         onnxinit.reinit(source, without_data=True)
 
 
-@pytest.mark.parametrize("command", [onnxinit.strip, lambda model: onnxinit.reinit(model, scrub=True)])
+@pytest.mark.parametrize("command", [onnxinit.strip, onnxinit.reinit])
 def test_traces_and_paths_go_and_the_rest_is_listed(command):
     model = conv_relu(ir=10)
     conv, relu = model.graph.node

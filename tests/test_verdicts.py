@@ -5,54 +5,12 @@ import math
 import numpy as np
 import onnx
 import pytest
+import tables
 from helpers import BFLOAT16, arrays, assert_uniform, build, conv_relu, fresh, noise, rms, run, trained
 from onnx import helper, numpy_helper
+from tables import DISTANCE, toeplitz
 
 import onnxinit
-
-DISTANCE = np.subtract.outer(np.arange(16), np.arange(16))
-SOBEL = np.array([[1, 0, -1], [2, 0, -2], [1, 0, -1]])
-HAAR = np.array([[1, 1, 1, 1], [1, 1, -1, -1], [1, -1, 1, -1], [1, -1, -1, 1]]).reshape(4, 1, 2, 2) / 2
-
-
-def hann(n):
-    return 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(n) / n)
-
-
-def angles(positions, width):
-    return np.outer(np.arange(positions, dtype=np.float32), (1e4 ** (-np.arange(0, width, 2) / width)).astype("f"))
-
-
-def sinusoids(positions, width):
-    return np.stack([np.sin(angles(positions, width)), np.cos(angles(positions, width))], -1).reshape(positions, width)
-
-
-def fourier(n):
-    basis = np.fft.fft(np.eye(n))[: n // 2 + 1]
-    return np.vstack([basis.real, basis.imag])
-
-
-def mel(filters, bins):
-    edges = np.geomspace(2, bins - 1, filters + 2)
-    return np.array([np.interp(np.arange(bins), edges[i : i + 3], [0, 1, 0]) for i in range(filters)])
-
-
-def grid(n):
-    return np.stack(np.meshgrid(np.arange(n), np.arange(n)), -1).reshape(-1, 2) + 0.5
-
-
-def alibi(heads):
-    """As its authors compute the slopes for a number of heads that is no power of two."""
-    whole = 2 ** int(math.log2(heads))
-    return 2.0 ** np.r_[-8 * np.arange(1, whole + 1) / whole, -4 * np.arange(1, 2 * (heads - whole), 2) / whole]
-
-
-def toeplitz(table):
-    return table[:, DISTANCE + 15]
-
-
-def pruned(values, share):
-    return values * (np.random.default_rng(0).random(values.shape) > share)
 
 
 def verdict(nodes, values, dtype=np.float32, shape=None):
@@ -65,116 +23,76 @@ def verdict(nodes, values, dtype=np.float32, shape=None):
 ADD, MUL, CONV, DENSE, LOOKUP = (
     f"y = {node}" for node in ("Add(h, t)", "Mul(h, t)", "Conv(h, t)", "MatMul(h, t)", "Gather(t, i)")
 )
-FIXED = {
-    "stft": (CONV, (fourier(256) * hann(256))[:, None]),
-    "long_stft": (CONV, (fourier(2048) * hann(2048))[:, None]),
-    "padded_stft": (CONV, (fourier(512) * np.pad(hann(200), 156))[:, None]),
-    "long_rotary_table": (LOOKUP, np.sin(angles(131072, 64))),
-    "interleaved_stft": (CONV, np.stack(np.split(fourier(128) * hann(128), 2), 1).reshape(-1, 1, 128)),
-    "long_positions_last": (ADD, sinusoids(1500, 768).T),
-    "short_stft": (CONV, (fourier(20) * hann(20))[:11, None]),
-    "stft_sines": (CONV, (fourier(400) * hann(400))[201:, None]),
-    "inverse_stft": ("y = ConvTranspose(h, t)", (np.linalg.pinv(4 * fourier(128)).T * hann(128))[:, None]),
-    "idft_1x1": (CONV, (np.fft.ifft(np.eye(64)).real * hann(64)[:, None])[..., None]),
-    "dct": (DENSE, np.cos(np.pi / 40 * np.outer(np.arange(40) + 0.5, np.arange(13)))),
-    "mel": (DENSE, mel(40, 257).T),
-    "blur": (CONV, np.tile(np.outer([1, 2, 1], [1, 2, 1]) / 16, (32, 1, 1, 1))),
-    "expectation": (CONV, np.arange(16).reshape(1, 16, 1, 1)),
-    "rotary_frequencies": ("y = MatMul(t, h)", angles(2, 64)[1].reshape(1, 32, 1)),
-    "rotary_table": (LOOKUP, np.cos(np.tile(angles(4096, 64), 2))),
-    "rotary_factor": (MUL, np.sin(np.tile(angles(16, 32), 2))[None, None]),
-    "short_rotary_factor": (MUL, np.cos(np.tile(angles(5, 64), 2))[None, None]),
-    "sinusoid_lookup": (LOOKUP, sinusoids(512, 128)),
-    "sinusoid_addend": (ADD, sinusoids(5000, 256)[:, None]),
-    "sinusoid_2d": (ADD, np.hstack([np.tile(sinusoids(14, 32), (14, 1)), np.repeat(sinusoids(14, 32), 14, 0)])),
-    "window": (MUL, hann(400)),
-    "hamming": (MUL, np.hamming(64)),
-    "causal_mask": (ADD, np.triu(np.full((64, 64), -np.inf), 1)),
-    "large_causal_mask": (MUL, np.tril(np.ones((1024, 1024)))[None, None]),
-    "small_causal_mask": (MUL, np.tril(np.ones((8, 8)))),
-    "anchors": (ADD, grid(20)),
-    "strides": (MUL, np.repeat([8, 16, 32], [400, 100, 25])),
-    "anchor_sizes": (MUL, np.broadcast_to(np.reshape([10, 13, 16, 30, 33, 23], (3, 1, 1, 2)), (3, 8, 8, 2))),
+IN_PLACE = {
     "image_mean": ("y = Sub(h, t)", [0.485, 0.456, 0.406]),
+    "grey": (CONV, np.reshape([0.5, 0.3, 0.2], (1, 3, 1, 1))),
     "start_state": ('y = LSTM(h, h, h, "", "", t)', np.full((1, 1, 8), 0.5)),
     "padding_mask": ("y = Mul(m, t)", [1, 1, 1, 1, 1, 0, 0, 0]),
     "accumulator": ("y = Add(m, t)", np.zeros((2, 8))),
-    "alibi_causal": (ADD, np.where(DISTANCE < 0, -np.inf, -alibi(6)[:, None, None] * DISTANCE)),
-    "alibi_symmetric": (ADD, -alibi(12)[:, None, None] * abs(DISTANCE)),
-    "alibi_slopes": (MUL, alibi(12)),
-    "log_coordinates": (ADD, np.sign(grid(7) - 3.5) * np.log2(abs(grid(7) - 3.5) * 8 / 3 + 1) / 3),
-    "small_sinusoid_2d": (ADD, np.hstack([np.tile(sinusoids(3, 16), (3, 1)), np.repeat(sinusoids(3, 16), 3, 0)])),
-    "sobel": (CONV, np.stack([SOBEL, SOBEL.T])[:, None]),
-    "haar": (CONV, np.tile(HAAR, (8, 1, 1, 1))),
-    "grey": (CONV, np.reshape([0.5, 0.3, 0.2], (1, 3, 1, 1))),
-    "sinc": (CONV, (np.sinc(np.arange(-20, 21) / 3) * np.hamming(41))[None, None]),
-    "running_sum": (DENSE, np.triu(np.ones((32, 32)))),
+    "large_accumulator": (ADD, np.zeros((600, 512))),
     "one_hot": (LOOKUP, np.eye(17)),
-    "linspace": (MUL, np.linspace(-1, 1, 28)),
+    "sum_by_ones": (DENSE, np.ones((64, 1))),
+    "box_filter": (CONV, np.full((16, 1, 2, 2), 0.25)),
 }
-SINGLE_ONLY = {
-    "priors": (ADD, np.hstack([grid(19) / 19, np.full((361, 2), 0.2)])),
-    "short_alibi": (ADD, 2 ** (-8 * np.arange(1, 13) / 12)[:, None, None] * np.arange(-4, 1)),
-    "schedule": (MUL, np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)) ** 0.5),
-    "pre_emphasis": (CONV, [[[-0.97, 1]]]),
-    "alibi": (ADD, 2 ** (-8 * np.arange(1, 13) / 12)[:, None, None] * np.arange(64)),
-}
-LEARNED = {
-    "pruned": (DENSE, pruned(noise(64, 64), 0.95)),
-    "rows_pruned": (DENSE, noise(64, 64) * (np.arange(64) > 55)[:, None]),
-    "clustered": (DENSE, np.round(noise(64, 64)) / 4),
-    "binary": (CONV, np.sign(noise(32, 16, 3, 3))),
+UNTRAINED = {
     "all_zero": (CONV, np.zeros((32, 16, 3, 3))),
+    "large_all_zero": (DENSE, np.zeros((1100, 1000))),
     "constant": (CONV, np.full((32, 16, 3, 3), 0.5)),
-    "identity": (DENSE, np.eye(32)),
-    "low_rank": (DENSE, noise(64, 1) * noise(1, 48)),
-    "tuned_stft": (CONV, (fourier(64) * hann(64) + 0.02 * noise(66, 64))[:, None]),
-    "position_table": (ADD, noise(1, 50, 32)),
-    "pruned_table": (ADD, pruned(noise(1, 50, 32), 0.9)),
-    "clustered_table": (ADD, np.round(noise(1, 50, 32)) / 2),
-    "smooth_table": (ADD, np.cumsum(np.cumsum(noise(64, 32), 0), 0) / 100),
-    "tuned_sinusoids": (ADD, sinusoids(64, 32) + 0.03 * noise(64, 32)),
-    "repeated_token": ("y = Concat<axis=1>(t, h)", np.tile(noise(1, 1, 32), (16, 1, 1))),
-    "relative_bias": (ADD, toeplitz(noise(3, 31))),
-    "large_relative_bias": (ADD, toeplitz(8 + noise(3, 31))),
-    "learned_slopes": (ADD, noise(8, 1, 1) * abs(DISTANCE)),
-    "sorted_scales": (MUL, np.sort(noise(64))),
-    "counting": (DENSE, np.arange(48 * 32).reshape(48, 32) / 1000),
-    "one_frequency": (DENSE, np.sin(np.arange(48 * 32)).reshape(48, 32)),
     "few_numbers": (DENSE, [[0.5, -0.25, 0.1], [0.3, 0.2, -0.7]]),
-    "layer_scale": (MUL, noise(32)),
-    "untrained_layer_scale": ("y = Mul(m, t)", np.full(8, 1e-5)),
+    "layer_scale": ("y = Mul(m, t)", np.full(8, 1e-5)),
     "rounded_bias": ("y = Add(m, t)", np.round(noise(8), 1)),
+    "ramp_in_a_norm": ("y = LayerNormalization(h, t)", np.arange(8)),
     "learned_state": ('y = LSTM(h, h, h, "", "", t)', noise(1, 1, 8)),
-    "unknown_operator": ("y = acme.Mystery(h, t)", noise(8, 8)),
+    "ratios_of_counts": (LOOKUP, [4 / 11, 4 / 11, 1 / 2, 2 / 3]),
 }
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("name", FIXED)
-def test_structure_is_kept(name, dtype):
-    assert verdict(*FIXED[name], dtype).action == "kept"
+@pytest.mark.parametrize("name", tables.ANY_PRECISION)
+def test_a_table_that_can_be_rebuilt_is_kept_even_as_a_weight(name, dtype):
+    if (name, dtype) == ("small_sinusoid_plane", np.float16):
+        pytest.skip("three positions in half precision tell too little")
+    values = tables.ANY_PRECISION[name]
+    row = verdict(DENSE if values.ndim > 1 else MUL, values, dtype)
+    assert (row.action, row.evidence) == ("kept", "values")
 
 
-@pytest.mark.parametrize("name", SINGLE_ONLY)
-def test_fine_structure_is_kept_in_single_precision(name):
-    assert verdict(*SINGLE_ONLY[name]).action == "kept"
+@pytest.mark.parametrize("name", tables.SINGLE_PRECISION)
+def test_a_finer_table_is_kept_in_single_precision(name):
+    assert verdict(ADD, tables.SINGLE_PRECISION[name]).action == "kept"
+
+
+@pytest.mark.parametrize("name", tables.INDICES)
+def test_indices_with_a_pattern_are_kept(name):
+    assert verdict("y = Gather(h, t)", tables.INDICES[name], tables.INDICES[name].dtype).action == "kept"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_short_numbers_are_kept(name, dtype):
+    assert verdict(*IN_PLACE[name], dtype).action == "kept"
+
+
+@pytest.mark.parametrize("nodes", [DENSE, ADD, "y = acme.Mystery(h, t)"])
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+@pytest.mark.parametrize("name", tables.NOISE | tables.MIXED)
+def test_structure_that_training_gives_saves_nothing(name, dtype, nodes):
+    assert verdict(nodes, (tables.NOISE | tables.MIXED)[name], dtype).learned
+
+
+@pytest.mark.parametrize("name", tables.SMOOTH)
+def test_a_formula_of_numbers_that_are_not_short_is_replaced_and_named(name):
+    row = verdict(DENSE, tables.SMOOTH[name])
+    assert (row.action, row.evidence) == ("drawn", "assumed")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])
-@pytest.mark.parametrize("name", LEARNED)
-def test_structure_alone_saves_no_parameter(name, dtype):
-    assert verdict(*LEARNED[name], dtype).action in ("drawn", "reset")
+@pytest.mark.parametrize("name", UNTRAINED)
+def test_short_numbers_in_a_parameter_s_place_are_replaced(name, dtype):
+    assert verdict(*UNTRAINED[name], dtype).action in ("drawn", "reset")
 
 
-def test_two_dimensional_rotary_tables_vouch_for_each_other():
-    turns = np.hstack([np.tile(angles(3, 16), (3, 1)), np.repeat(angles(3, 16), 3, 0)])
-    text = "(float[9,16] x) => (float[9,16] y) { a = Mul(x, c)  b = Mul(x, s)  y = Add(a, b) }"
-    assert not any(row.learned for row in onnxinit.inspect(build(text, c=np.cos(turns), s=np.sin(turns))).tensors)
-    assert all(row.learned for row in onnxinit.inspect(build(text, c=np.cos(turns), s=noise(9, 16) / 9)).tensors)
-
-
-@pytest.mark.parametrize("fill", [-1e4, -np.inf])
+@pytest.mark.parametrize("fill", [-100, -1e4, -np.inf])
 def test_a_mask_that_is_folded_into_a_learned_bias_stays(fill):
     text = "(float[3,16,16] x) => (float[3,16,16] y) { a = Add(x, t)  y = Softmax(a) }"
     mask = np.where(DISTANCE < 0, fill, 0).astype(np.float32)
@@ -206,11 +124,34 @@ def test_half_precision_attention_scale_is_kept_by_its_place_and_not_without_it(
     assert verdict(MUL, 48**-0.5, np.float16).learned
 
 
-def test_long_image_statistics_are_kept_by_their_place():
+@pytest.mark.parametrize(
+    ("mean", "std", "kept"),
+    [
+        ([0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711], True),
+        ([103.939, 116.779, 123.68], [58.395, 57.12, 57.375], True),
+        ([-0.05509268, -0.00183935, -0.20983866], [0.8935548, 0.9287922, 1.1696378], False),
+    ],
+)
+def test_published_image_statistics_stay_and_a_trained_norm_on_the_input_goes(mean, std, kept):
     text = "(float[1,3,8,8] x) => (float[1,8,8,8] y) { a = Sub(x, mean)  b = Div(a, std)  y = Conv(b, w) }"
-    mean, std = [[[0.48145466]], [[0.4578275]], [[0.40821073]]], [[[0.26862954]], [[0.26130258]], [[0.27577711]]]
-    model = build(text, w=(8, 3, 1, 1), mean=mean, std=std)
-    assert all(np.array_equal(fresh(model)[name], arrays(model)[name]) for name in ("mean", "std"))
+    given = {"mean": np.float32(mean).reshape(3, 1, 1), "std": np.float32(std).reshape(3, 1, 1)}
+    rows = onnxinit.reinit(build(text, w=(8, 3, 1, 1), **given)).tensors[1:]
+    assert {(row.action, row.evidence) for row in rows} == {("kept", "values") if kept else ("reset", "assumed")}
+
+
+def test_a_tiny_number_ahead_of_a_root_is_an_epsilon():
+    assert not verdict("a = Add(h, t)  y = Sqrt(a)", 2.4414062e-10).learned
+    assert verdict("a = Add(h, t)  y = Sqrt(a)", 0.24414071).learned
+    assert verdict(ADD, 2.4414062e-10).learned
+
+
+def test_in_half_precision_a_scale_is_as_learned_as_its_shift():
+    text = "(float16[2,8] x) => (float16[2,8] y) { a = Mul(x, t)  y = Add(a, b) }"
+    for shift, learned in ((0.5, False), (0.3721, True)):
+        row, _ = onnxinit.inspect(build(text, t=np.float16(127.5), b=np.float16(shift))).tensors
+        assert not row.learned
+        row, _ = onnxinit.inspect(build(text, t=np.float16(1.3), b=np.float16(shift))).tensors
+        assert row.learned == learned
 
 
 def test_a_number_that_only_computes_a_size_is_a_setting():

@@ -191,7 +191,7 @@ def test_a_driver_alone_is_not_taken_for_a_working_gpu(monkeypatch, capfd):
     monkeypatch.setattr(ctypes, "CDLL", lambda name: None if name in ("libcuda.so.1", "nvcuda.dll") else real(name))
     with pytest.raises(OnnxInitError, match=r"CUDA is not usable: .*(`cuda` extra|CPU-only package)"):
         onnxinit.verify(conv_relu(), device="cuda:7")
-    assert capfd.readouterr() == ("", "")
+    assert not capfd.readouterr().out  # ONNX Runtime's default logger, on standard error, is the caller's.
 
 
 @cuda

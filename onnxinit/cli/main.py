@@ -13,6 +13,7 @@ import click
 import onnxinit
 from onnxinit.cli import interrupts, options
 from onnxinit.errors import OnnxInitError
+from onnxinit.runtime import process
 
 if TYPE_CHECKING:
     from onnxinit.records import Verification
@@ -68,7 +69,7 @@ def main() -> None:
 @options.flag("--prelu", help="Also swap Relu for PRelu.")
 @options.slopes
 @options.tensors
-@options.flag("--scrub", help="Remove the exporter's stack traces and paths.")
+@click.option("--scrub/--no-scrub", default=True, help="Remove the author's paths and source lines.  [default: scrub]")
 @options.running
 @options.writing
 @options.external_data
@@ -85,7 +86,8 @@ def reinit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     """
     with _progress(quiet) as progress:
         result = onnxinit.reinit(**arguments, progress=progress)
-    _finish(result, result.verification, as_json, quiet, verbose)
+    _print(result, as_json, quiet, verbose)
+    _exit_if_unverified(result.verification)
 
 
 @main.command()
@@ -106,7 +108,8 @@ def relu_to_prelu(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -
     """
     with _progress(quiet) as progress:
         result = onnxinit.relu_to_prelu(**arguments, progress=progress)
-    _finish(result, result.verification, as_json, quiet, verbose)
+    _print(result, as_json, quiet, verbose)
+    _exit_if_unverified(result.verification)
 
 
 @main.command()
@@ -125,7 +128,8 @@ def strip(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     """
     with _progress(quiet) as progress:
         result = onnxinit.strip(**arguments, progress=progress)
-    _finish(result, result.verification, as_json, quiet, verbose)
+    _print(result, as_json, quiet, verbose)
+    _exit_if_unverified(result.verification)
 
 
 @main.command()
@@ -142,13 +146,13 @@ def inspect(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None
       onnxinit inspect model.onnx
       onnxinit inspect model.onnx --op-type Conv,Gemm --json
     """
-    _finish(onnxinit.inspect(**arguments), None, as_json, quiet, verbose)
+    _print(onnxinit.inspect(**arguments), as_json, quiet, verbose)
 
 
 @main.command()
 @options.model
 @click.option("--against", type=options.PATH, metavar="SOURCE", help="Compare it with the model that it was made from.")
-@options.flag("--require-fresh", help="Exit 1 if a learned tensor of SOURCE survives.")
+@options.flag("--require-fresh", help="Exit 1 if anything learned by SOURCE survives.")
 @options.running
 @options.printing
 def verify(as_json: bool, quiet: bool, verbose: bool, require_fresh: bool, **arguments: Any) -> None:
@@ -159,15 +163,15 @@ def verify(as_json: bool, quiet: bool, verbose: bool, require_fresh: bool, **arg
       onnxinit verify model.onnx --device cuda
       onnxinit verify shared.onnx --against trained.onnx --require-fresh
     """
-    from onnxinit.pipeline.verify import require_no_survivors
+    from onnxinit.pipeline.verify import require_freshness
 
     if require_fresh and not arguments["against"]:
         raise click.UsageError("--require-fresh needs --against SOURCE.")
     result = onnxinit.verify(**arguments)
-    if require_fresh and result.audit and result.audit.survivors:
-        _finish(result, None, as_json, quiet, verbose)
-        require_no_survivors(result.audit)
-    _finish(result, result.verification, as_json, quiet, verbose)
+    _print(result, as_json, quiet, verbose)
+    if require_fresh and result.audit:
+        require_freshness(result.audit)
+    _exit_if_unverified(result.verification)
 
 
 @main.command()
@@ -192,17 +196,22 @@ def signal(
     results = [onnxinit.signal(model, **arguments) for model in models]
     if plot:
         plots.save(results, plot)
-    _finish(results, None, as_json, quiet, verbose)
+    _print(results, as_json, quiet, verbose)
 
 
-def _finish(result: object, verification: "Verification | None", as_json: bool, quiet: bool, verbose: bool) -> None:
+def _print(result: object, as_json: bool, quiet: bool, verbose: bool) -> None:
     from onnxinit.cli import summaries, text
 
     if as_json:
         click.echo(text.to_json(result))
     elif not quiet:
         text.show(summaries.summarize(result, verbose))
-    if verification and verification.status == "unverified":
+
+
+def _exit_if_unverified(verification: "Verification") -> None:
+    from onnxinit.cli import text
+
+    if verification.status == "unverified":
         click.echo(text.plain(f"Not verified. {verification.reason}"), err=True)
         raise click.exceptions.Exit(UNVERIFIED)
 
@@ -220,6 +229,7 @@ def _progress(quiet: bool) -> Iterator[Any]:
 
 def run() -> None:
     """The console script. It has the process to itself, so it may tune it."""
+    process.claim()
     gc.disable()  # The index of a large graph is millions of live objects, and nothing else is garbage.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin on the writer's cores.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

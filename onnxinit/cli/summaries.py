@@ -1,6 +1,7 @@
 """What each command says about its result."""
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import singledispatch
@@ -86,6 +87,7 @@ def _reinit(result: records.ReinitResult, verbose: bool) -> Blocks:
         yield _tensor_table(result.tensors, spreads=False)
     yield _line("Rule", f"{_rule(result.rule)}, seed {result.seed}")
     yield from _totals(result.tensors, result.learned_remaining)
+    yield from _assumed(result.tensors)
     if result.relus:
         yield from _relus(result.relus, verbose)
     if result.calibration is not None:
@@ -95,7 +97,8 @@ def _reinit(result: records.ReinitResult, verbose: bool) -> Blocks:
         )
         yield from _lines("Not set", _by_reason(unset, verbose), verbose)
     yield from _lines("Note", result.notes, True)
-    yield from _scrubbed(result.scrubbed, verbose)
+    if result.scrubbed and (result.scrubbed.removed or verbose):
+        yield from _scrubbed(result.scrubbed)
     yield from _written(result, verbose)
 
 
@@ -118,15 +121,19 @@ def _strip(result: records.StripResult, verbose: bool) -> Blocks:
     if verbose:
         yield _tensor_table(result.tensors, spreads=False)
     yield from _totals(result.tensors, result.learned_remaining)
-    yield from _scrubbed(result.scrubbed, verbose)
+    yield from _assumed(result.tensors)
+    yield from _scrubbed(result.scrubbed)
     yield from _written(result, verbose, "a temporary refill ran ")
 
 
 @summarize.register
 def _inspect(result: records.Inspection, verbose: bool) -> Blocks:
     yield _tensor_table(result.tensors, spreads=True)
+    labels = dict.fromkeys(", ".join(tensor.labels) for tensor in result.tensors if tensor.labels)
+    yield from _lines("Labels", list(labels), True)
     yield _line("Rule", _rule(result.rule))
     yield from _totals(result.tensors, result.learned_remaining)
+    yield from _assumed(result.tensors)
 
 
 @summarize.register
@@ -136,6 +143,10 @@ def _verify(result: records.VerifyResult, verbose: bool) -> Blocks:
         yield from _lines("Interface", audit.interface_changes or ["the same as the source's"], verbose)
         yield _line("Survivors", f"{len(audit.survivors)} of {counted(audit.learned_tensors, 'learned tensor')}")
         yield from _lines("", [f"{each.name}, in {each.found_in}" for each in audit.survivors], verbose)
+        if audit.outputs_match:
+            yield _line("Warning", "The outputs match the source's, so it computes what the source does.")
+        if audit.weightless:
+            yield _line("Warning", "The source has no weights, so they could not be looked for.")
 
 
 def _percent(share: float) -> str:
@@ -164,11 +175,14 @@ def _tensor_table(tensors: Sequence[records.TensorReport], spreads: bool) -> Tab
             f"{each.fan_in:.9g}/{each.fan_out:.9g}" if each.fan_in else "",
             *[number(each.spread)] * spreads,
             becomes(each),
+            each.evidence,
             f"{each.reason} ({each.layer})" if each.layer else each.reason,
         )
         for each in tensors
     ]
-    return Table(("tensor", "shape", "type", "role", "fans>", *["spread>"] * spreads, "verdict", "reason"), rows)
+    return Table(
+        ("tensor", "shape", "type", "role", "fans>", *["spread>"] * spreads, "verdict", "evidence", "reason"), rows
+    )
 
 
 def _totals(tensors: Sequence[records.TensorReport], learned_remaining: int) -> Iterator[str]:
@@ -183,6 +197,15 @@ def _totals(tensors: Sequence[records.TensorReport], learned_remaining: int) -> 
             yield _line(label, text + remain * (action == "kept" and bool(sizes)))
 
 
+def _assumed(tensors: Sequence[records.TensorReport]) -> Iterator[str]:
+    """Every one is named, even without -v, since a constant must not change unannounced."""
+    doubtful = {each.name: each for each in tensors if each.evidence == "assumed" and each.action != "refused"}
+    if doubtful:
+        yield _line("Assumed", f"{counted(len(doubtful), 'tensor')} replaced on no evidence. To save a constant, add:")
+        for name, tensor in doubtful.items():
+            yield _line("", f"--keep {shlex.quote(name)}  # {tensor.dtype}{_shape(tensor.shape)}, {tensor.reason}")
+
+
 def _relus(relus: Sequence[records.ReluReport], verbose: bool) -> Iterator[str]:
     swapped = [relu for relu in relus if relu.swapped]
     slopes = sum(math.prod(relu.slope_shape or ()) for relu in swapped)
@@ -195,10 +218,9 @@ def _relus(relus: Sequence[records.ReluReport], verbose: bool) -> Iterator[str]:
     )
 
 
-def _scrubbed(scrubbed: records.Scrubbed | None, verbose: bool) -> Iterator[str]:
-    if scrubbed:
-        yield _line("Scrubbed", f"{counted(scrubbed.removed, 'text')} with a path, a stack trace or source code")
-        yield from _lines("Remains", scrubbed.remaining, True)
+def _scrubbed(scrubbed: records.Scrubbed) -> Iterator[str]:
+    yield _line("Scrubbed", f"{counted(scrubbed.removed, 'text')} with a path, a stack trace or source code")
+    yield from _lines("Remains", scrubbed.remaining, True)
 
 
 def _written(result: records.Written, verbose: bool, what: str = "") -> Iterator[str]:

@@ -92,7 +92,7 @@ class Encoded:
                 values += self.grid.middle
                 if self.bits < 8:
                     return values.astype(np.int8)
-        return values.astype(self.dtype, copy=False)
+        return (values > 0 if self.dtype.kind == "b" else values).astype(self.dtype, copy=False)
 
 
 def _pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:

@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxinit.analysis.stored import Stored
 from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
-from onnxinit.pipeline.collector import collector_paused
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import Role
 from onnxinit.records import Inspection
 from onnxinit.rewrite.choice import Choice, Patterns
 from onnxinit.rewrite.plan import make_plan, report
 from onnxinit.rewrite.prepare import prepare
 from onnxinit.storage.load import ModelLike, load
+from onnxinit.verdicts.findings import Finding
 
 SAMPLED_RUNS, RUN_VALUES = 16, 1 << 14  # of a larger tensor, this much gives its spread
 
 
-@collector_paused()
 def inspect(
     model: ModelLike,
     *,
@@ -42,8 +42,15 @@ def inspect(
     loaded = load(model, without_data)
     prepared = prepare(loaded, Choice(only, keep, op_types, learned))
     rows = zip(report(make_plan(prepared, rule, 0, slope)), prepared.analysis.findings, strict=True)
-    tensors = tuple(replace(row, spread=_spread(finding.stored)) for row, finding in rows)
+    tensors = tuple(replace(row, spread=_spread(finding.stored), labels=_labels(finding)) for row, finding in rows)
     return Inspection(loaded.path, rule, tensors, prepared.learned_remaining)
+
+
+def _labels(finding: Finding) -> tuple[str, ...] | None:
+    if finding.verdict.role is not Role.LABEL:
+        return None
+    values = finding.stored.read().tolist()
+    return tuple(value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values)
 
 
 def _spread(stored: Stored) -> float | None:

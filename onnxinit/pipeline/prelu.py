@@ -3,10 +3,9 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
-from onnxinit.analysis.index import index
 from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope
 from onnxinit.errors import OnnxInitError
-from onnxinit.pipeline.collector import collector_paused
+from onnxinit.graph.index import index
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.records import PreluResult, Verification
 from onnxinit.rewrite import recipe
@@ -26,7 +25,6 @@ from onnxinit.storage.write import Progress
 TOLERANCE = 1e-3  # relative. With graph optimization off, the two graphs differ only in the sign of zeros.
 
 
-@collector_paused()
 def relu_to_prelu(
     model: ModelLike,
     output: Output = None,

@@ -3,11 +3,10 @@
 from contextlib import ExitStack
 from dataclasses import asdict
 
-from onnxinit.analysis.index import index
 from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
 from onnxinit.draw.values import reproducibly
 from onnxinit.errors import OnnxInitError
-from onnxinit.pipeline.collector import collector_paused
+from onnxinit.graph.index import index
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.records import ReinitResult, ReluReport, Verification
 from onnxinit.rewrite import recipe, weightless
@@ -27,7 +26,6 @@ from onnxinit.storage.model import Model
 from onnxinit.storage.write import Progress
 
 
-@collector_paused()
 def reinit(
     model: ModelLike,
     output: Output = None,
@@ -50,7 +48,7 @@ def reinit(
     op_types: Patterns = (),
     learned: Patterns = (),
     without_data: bool = False,
-    scrub: bool = False,
+    scrub: bool = True,
     external_data: bool = False,
     dry_run: bool = False,
     verify: bool = True,

@@ -1,9 +1,8 @@
 """`signal`: the scale of each layer's output."""
 
-from onnxinit.analysis import places
-from onnxinit.analysis.index import index
 from onnxinit.errors import CannotRunError, OnnxInitError
-from onnxinit.pipeline.collector import collector_paused
+from onnxinit.graph import walks
+from onnxinit.graph.index import index
 from onnxinit.records import Signal
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import Inputs, InputShapes, given
@@ -14,14 +13,13 @@ from onnxinit.storage.load import ModelLike, load
 BATCH = 8  # where the batch size is free. On one sample, half of a dense layer's units would look dead.
 
 
-@collector_paused()
 def signal(
     model: ModelLike, *, device: str = "auto", inputs: Inputs | None = None, input_shapes: InputShapes | None = None
 ) -> Signal:
     """Run a float32 probe copy once, and return the RMS, peak and dead units of each layer that has a weight."""
     gpu, graph = choose_gpu(device), index(load(model))
     feeder = Feeder(graph, given(graph, inputs, input_shapes))
-    if not any(map(places.has_weight, graph.nodes)):
+    if not any(map(walks.has_weight, graph.nodes)):
         raise OnnxInitError("The model has no convolution, matrix product or lookup with a weight tensor to measure.")
     try:
         return measure_signal(feeder, feeder.guesses(BATCH, large=True), gpu)

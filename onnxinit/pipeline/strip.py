@@ -3,9 +3,8 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
-from onnxinit.analysis.index import index
 from onnxinit.draw.rules import DEFAULT_SLOPE, resolve
-from onnxinit.pipeline.collector import collector_paused
+from onnxinit.graph.index import index
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.records import StripResult, Verification
 from onnxinit.rewrite import weightless
@@ -26,7 +25,6 @@ from onnxinit.storage.write import Progress, to_proto
 REFILL_JITTER = 0.01  # Some graphs divide by a value that zero biases make zero, which is no fault of stripping.
 
 
-@collector_paused()
 def strip(
     model: ModelLike,
     output: Output = None,

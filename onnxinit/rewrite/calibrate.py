@@ -9,17 +9,16 @@ from collections import defaultdict
 
 from onnx import GraphProto, TensorProto
 
-from onnxinit.analysis.findings import Finding
-from onnxinit.analysis.graph import Node, Value
-from onnxinit.analysis.operators import DRAWN, Kind, Role
+from onnxinit.graph.nodes import Node, Value
+from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
 from onnxinit.records import LayerGain
 from onnxinit.rewrite.plan import Plan
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.probe import FITTING_SEED, Probe
+from onnxinit.verdicts.findings import Finding
 
 SILENT_RMS = 1e-15  # below it, float32 squares vanish
 BATCH = 4  # where the batch size is free
-_PROPORTIONAL = (None, b"Relu", b"LeakyRelu")  # fused activations that keep a layer's output so
 
 
 class _GainProbe(Probe):
@@ -86,14 +85,15 @@ def _carriers(plan: Plan, parts: list[Finding]) -> list[Finding]:
     between = [node for finding in weights for use in finding.uses for node in use.between]
     values = [value for node in between for value in node.operands() if value.bulk > 1]
     normalized = any(
-        reader.facts.kind is Kind.OTHER or reader.op == "Pow" for value in values for reader, _ in value.readers
+        reader.facts.kind is Kind.OTHER or reader.has(Trait.RAISES) for value in values for reader, _ in value.readers
     )
     return [finding for finding in parts if finding.verdict.role is Role.FACTOR][:1] if normalized else weights
 
 
 def _obstacle(plan: Plan, layer: Node, carriers: list[Finding]) -> str | None:
     has_addend = any(value and layer.facts.role(slot) is Role.ADDEND for slot, value in enumerate(layer.inputs))
-    if not layer.facts.linear or layer.attribute("activation") not in _PROPORTIONAL or has_addend or not carriers:
+    is_bent = layer.attribute("activation") and layer.fused_traits.isdisjoint((Trait.RECTIFIES, Trait.LEAKS))
+    if not layer.facts.linear or is_bent or has_addend or not carriers:
         return "its output is not proportional to its weights"
     if not all(finding in plan.draws for finding in carriers):
         return "its weight is kept"

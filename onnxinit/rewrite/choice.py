@@ -4,8 +4,8 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
-from onnxinit.analysis.operators import OPERATORS
 from onnxinit.errors import OnnxInitError, some
+from onnxinit.ops.table import OPERATORS
 
 Patterns = str | Iterable[str]
 
@@ -55,7 +55,7 @@ class Choice:
     def require_used(self, hint: str) -> None:
         """A real operator that this model happens to lack is no mistake, so `Conv,Gemm` suits any model."""
         if self.op_types.is_used:
-            self.op_types.match(OPERATORS)
+            self.op_types.match(name for _, name in OPERATORS)
         for globs in self._all():
             globs.require_used(hint)
 

@@ -4,10 +4,10 @@ from itertools import pairwise
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
-from onnxinit.analysis.findings import Finding
-from onnxinit.analysis.flat import FIRST_IR_WITHOUT_INPUTS
-from onnxinit.analysis.graph import Graph, Node
+from onnxinit.graph.flat import FIRST_IR_WITHOUT_INPUTS
+from onnxinit.graph.nodes import Graph, Node
 from onnxinit.storage.tensors import bodies
+from onnxinit.verdicts.findings import Finding
 
 
 class Editor:
@@ -52,24 +52,26 @@ class Editor:
             else stored.proto
         )
         tensor.name = name
+        copies: dict[tuple[int, int, str], NodeProto] = {}  # by the node, its input, and what that now is
         for path in finding.copy_at:
             reader, feed = path[-1].node, name
             assert reader
             for hop, following in pairwise(path):
                 assert hop.node and following.node
-                feed = self._repeat(
-                    hop.node, hop.slot, feed, hop.node.outputs.index(following.node.inputs[following.slot]), reader
-                )
+                if (key := (id(hop.node), hop.slot, feed)) not in copies:
+                    copies[key] = self._repeat(hop.node, hop.slot, feed)
+                feed = copies[key].output[hop.node.outputs.index(following.node.inputs[following.slot])]
             reader.proto.input[path[-1].slot if reader.slot is None else reader.slot] = feed
         return name
 
-    def _repeat(self, node: Node, slot: int, feed: str, output: int, reader: Node) -> str:
+    def _repeat(self, node: Node, slot: int, feed: str) -> NodeProto:
+        """Put a copy of the node right after it, with one input changed."""
         copy = NodeProto()
         copy.CopyFrom(node.proto)
         copy.input[slot] = feed
         copy.output[:] = [self.fresh(name) if name else "" for name in copy.output]
         if copy.name:
-            copy.name = copy.output[output]
-        nodes = reader.scope.proto.node
-        nodes.insert(next(at for at, proto in enumerate(nodes) if proto is reader.proto), copy)
-        return copy.output[output]
+            copy.name = next(filter(None, copy.output))
+        nodes = node.scope.proto.node
+        nodes.insert(next(at for at, proto in enumerate(nodes) if proto is node.proto) + 1, copy)
+        return copy

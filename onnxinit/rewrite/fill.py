@@ -6,15 +6,16 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
-from onnxinit.analysis.codes import Codes, is_one_sided
-from onnxinit.analysis.stored import Stored
 from onnxinit.draw.encode import Encoded, Grid
 from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
-from onnxinit.rewrite.masks import Masked, is_masked
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import Role
+from onnxinit.rewrite.masks import Masked, mask_depth
 from onnxinit.rewrite.plan import Plan
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.storage.sources import InMemory
+from onnxinit.structure.codes import Codes, is_one_sided
 
 _WIDEST_DRAW = 7  # deviations; see samplers.gaussian
 
@@ -26,7 +27,7 @@ class Filler:
         self.plan, self.prepared, self.analysis = plan, plan.prepared, plan.prepared.analysis
         self.free = {finding.stored for finding in self.prepared.chosen}
         self.lowest = rectifying_zero_points(self.prepared)
-        self.masks = {finding: finding.stored.snapshot() for finding in plan.draws if is_masked(finding)}
+        self.masks = {each: (each.stored.snapshot(), depth) for each in plan.draws if (depth := mask_depth(each))}
         members = set(self.prepared.requantized)
         # A kept int32 bias is in units of its input's scale, so it must be converted when that changes.
         self.kept_biases = [
@@ -40,6 +41,7 @@ class Filler:
         """`ranges` has the largest magnitude that each quantized activation must hold."""
         steps = self._set_scales(ranges)
         reset_zero_points(self.prepared, self.lowest)
+        reset_vocabularies(self.prepared)
         for finding, draw in self.plan.draws.items():
             stored = finding.stored
             codes = self.analysis.quantization.of_tensor.get(stored)
@@ -50,7 +52,7 @@ class Filler:
             else:
                 _require_representable(stored, draw)
                 fresh = Encoded(draw, stored.size, stored.dtype, stored.bits)
-                stored.assign(Masked(fresh, self.masks[finding]) if finding in self.masks else fresh)
+                stored.assign(Masked(fresh, *self.masks[finding]) if finding in self.masks else fresh)
         for codes, old_scale, old_values in self.kept_biases:
             ratio = old_scale / steps[codes.factors[0]]
             for part, values in old_values.items():
@@ -70,11 +72,26 @@ class Filler:
                 value = _value(kept[0])
             else:
                 value = unit * (1 if is_bias else max(self._step(codes, ranges) for codes in group))
-                value = _rounded(value, scales[0]) if scales else value
+                value = _rounded(value, self._outermost(scales[0])) if scales else value
             for scale in set(scales) & self.free:
-                scale.assign(Encoded(Draw(value), scale.size, scale.dtype, scale.bits))
+                self._set_scale(scale, value)
             steps |= dict.fromkeys(group, value if is_bias else value / unit)
         return steps
+
+    def _outermost(self, scale: Stored) -> Stored:
+        outer = self.analysis.quantization.of_tensor.get(scale)
+        return outer.scales[0] if outer and outer.scales else scale
+
+    def _set_scale(self, scale: Stored, value: float) -> None:
+        """A scale that is itself quantized, as NVFP4's are, gets the code 1 and hands its value to its own scale."""
+        outer = self.analysis.quantization.of_tensor.get(scale)
+        fills = {scale: value}
+        if outer and outer.scales:
+            if not self.free.issuperset((*outer.scales, *outer.zero_points)):
+                raise _shared(outer, outer.scales[0])
+            fills = {scale: 1.0} | dict.fromkeys(outer.zero_points, 0.0) | dict.fromkeys(outer.scales, value)
+        for part, fill in fills.items():
+            part.assign(Encoded(Draw(fill), part.size, part.dtype, part.bits))
 
     def _step(self, codes: Codes, ranges: Mapping[Codes, float]) -> float:
         grid = _grid(codes)
@@ -105,6 +122,15 @@ def reset_zero_points(prepared: Prepared, lowest: set[Stored]) -> None:
             packed = 1 if point.is_float else codes.per_value
             value = codes.span[0] if codes.span and point in lowest else _grid(codes).middle
             point.assign(Encoded(Draw(value), point.size * packed, point.dtype, point.bits // packed))
+
+
+def reset_vocabularies(prepared: Prepared) -> None:
+    """Words and categories become as many distinct ones that say nothing: "w0", "w1"... or 0, 1..."""
+    for stored in (finding.stored for finding in prepared.chosen if finding.verdict.role is Role.VOCABULARY):
+        if stored.is_text:
+            stored.assign_text([b"w%d" % number for number in range(stored.size)] if stored.size > 1 else [b"_"])
+        else:
+            stored.assign(InMemory(np.arange(stored.size).astype(stored.dtype).tobytes()))
 
 
 def _grid(codes: Codes) -> Grid:

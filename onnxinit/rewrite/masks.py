@@ -2,33 +2,45 @@
 
 import numpy as np
 
-from onnxinit.analysis import places
-from onnxinit.analysis.findings import Finding
-from onnxinit.analysis.formulas import MASK_FILL
-from onnxinit.analysis.operators import Role
-from onnxinit.analysis.stored import Stored
+from onnxinit.constants.rebuild import MASK_DEPTH, rebuild
+from onnxinit.constants.short import Precision
 from onnxinit.draw.encode import Encoded
+from onnxinit.graph import walks
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import Role
+from onnxinit.verdicts.findings import Finding
 
-PLAIN_FILL = -1e4  # for every fill that is small enough for the bias to show in its digits
-HUGE_FILL = -1e10
+DEEP = 5000  # No bias is below minus this, so such values are a mask whatever their pattern.
+PLAIN_FILL = 1e4  # for every deep fill that is small enough for the bias to show in its digits
+HUGE_FILL = 1e10
+MAX_SHALLOW_VALUES = 1 << 24  # A shallow mask must show a pattern, for which it is read whole.
 
 
-def is_masked(finding: Finding) -> bool:
+def mask_depth(finding: Finding) -> float | None:
+    """Return the depth below which its values are a mask's, if it has one."""
     added = [use.end.node for use in finding.uses if use.role is Role.ADDEND and use.end.node]
     stored = finding.stored
-    if stored.size <= 1 or not stored.is_float or stored.absent or not any(map(places.feeds_softmax, added)):
-        return False
-    return any((slab <= -MASK_FILL).any() for slab in stored.slabs())
+    if stored.size <= 1 or not stored.is_float or stored.absent or not any(map(walks.feeds_softmax, added)):
+        return None
+    lowest = min(float(slab.min()) for slab in stored.slabs())
+    if lowest <= -MASK_DEPTH and stored.size <= MAX_SHALLOW_VALUES:
+        values = stored.read().reshape(stored.shape)
+        is_apart = not ((values > -MASK_DEPTH) & (values < -MASK_DEPTH / 2)).any()
+        if is_apart and rebuild(values <= -MASK_DEPTH, Precision(0)):
+            return MASK_DEPTH
+    return DEEP if lowest <= -DEEP else None
 
 
 class Masked:
-    """Fresh values, except where those from before are masked."""
+    """Fresh values, except where those from before are masked. There the fill is rounded to a power of ten."""
 
-    def __init__(self, fresh: Encoded, before: Stored) -> None:
+    def __init__(self, fresh: Encoded, before: Stored, depth: float) -> None:
         self.fresh, self.nbytes, self.chunk_bytes = fresh, fresh.nbytes, fresh.chunk_bytes
-        self.before = before
+        self.before, self.depth = before, depth
 
     def chunk(self, index: int) -> bytes:
         old = self.before.read(index * self.fresh.step, (index + 1) * self.fresh.step)
-        fills = np.where(old.astype(np.float64) < HUGE_FILL, old, np.array(PLAIN_FILL, old.dtype))
-        return np.where(old <= -MASK_FILL, fills, np.frombuffer(self.fresh.chunk(index), old.dtype)).tobytes()
+        depths = np.maximum(-old.astype(np.float64), 1)
+        plain = -np.minimum(10 ** np.rint(np.log10(depths)), PLAIN_FILL).astype(old.dtype)
+        fills = np.where(depths > HUGE_FILL, old, plain)
+        return np.where(depths >= self.depth, fills, np.frombuffer(self.fresh.chunk(index), old.dtype)).tobytes()

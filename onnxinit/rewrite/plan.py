@@ -3,28 +3,31 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from onnxinit.analysis import places
-from onnxinit.analysis.findings import NEUTRAL, Finding
-from onnxinit.analysis.graph import Node
-from onnxinit.analysis.operators import DRAWN, Role
-from onnxinit.analysis.residuals import branch_ends
-from onnxinit.analysis.shapes import SAME_SHAPE, permutation
 from onnxinit.draw.rules import Rule
 from onnxinit.draw.values import Draw, Orthogonal, Tiled
 from onnxinit.errors import OnnxInitError
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Node
+from onnxinit.graph.shapes import permutation
+from onnxinit.ops.facts import DRAWN, Role, Trait
 from onnxinit.records import Action, TensorReport
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.storage.tensors import name_of
+from onnxinit.structure.residuals import branch_ends
+from onnxinit.verdicts.findings import NEUTRAL, Finding
 
 SMALL_STD = 0.02  # for position tables and class tokens, as in BERT and ViT
 MAX_VARIANCE_JITTER = 0.4  # a truncated normal of this std stays above -1, so a variance stays positive
 MAX_ORTHOGONAL_VALUES = 2**29  # Llama 3 8B's embedding fits
 LEAKY_RELU_ALPHA = 0.01  # the operator's default
+_CARRIERS = {Role.WEIGHT, Role.SCALE, Role.FACTOR}  # any of which, at zero, silences a branch
 _JITTERED = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.FACTOR}
 
 
 @dataclass
 class Plan:
+    """A draw for each chosen tensor. Nothing has been written to the model yet."""
+
     prepared: Prepared
     rule: Rule
     seed: int
@@ -46,11 +49,13 @@ def make_plan(prepared: Prepared, rule: Rule, seed: int, slope: float) -> Plan:
     by_key = {finding.stored.key: finding for finding in findings} if tables else {}
     for finding in findings:
         role, tie = finding.verdict.role, prepared.ties.get(finding.stored.key)
-        if finding not in prepared.chosen or role is Role.CODING or finding.verdict.refusal:
+        if finding not in prepared.chosen or role in (Role.CODING, Role.VOCABULARY) or finding.verdict.refusal:
             continue
         if tie and tie.table in by_key:
             plan.draws[finding] = _weight(plan, by_key[tie.table], tied=True, transposed=tie.transposed)
             plan.reasons[finding] = f"tied to {by_key[tie.table].stored.name}"
+        elif finding.stored.dtype.kind == "b" and role is not Role.FACTOR:  # True where it is positive
+            plan.draws[finding] = Draw(0, 1, "uniform", plan.key(finding))
         elif role in DRAWN:
             plan.draws[finding] = _weight(plan, finding, tied=finding.stored.key in tables)
         elif role is Role.DATA:
@@ -61,7 +66,11 @@ def make_plan(prepared: Prepared, rule: Rule, seed: int, slope: float) -> Plan:
 
 
 def zero_residuals(plan: Plan) -> int:
-    ends = [finding for finding in branch_ends(plan.prepared.analysis) if finding in plan.draws]
+    analysis, carriers = plan.prepared.analysis, dict[Node, Finding]()
+    for finding in analysis.findings:
+        if finding.verdict.learned and finding.verdict.role in _CARRIERS and len(finding.readers) == 1:
+            carriers.setdefault(finding.readers[0], finding)
+    ends = [carriers[node] for node in branch_ends(analysis.graph, carriers) if carriers[node] in plan.draws]
     for finding in ends:
         plan.draws[finding], plan.reasons[finding] = Draw(), "ends a residual branch"
     return len(ends)
@@ -77,8 +86,9 @@ def add_jitter(plan: Plan, std: float) -> None:
     coded = plan.prepared.analysis.quantization.of_tensor
     for finding, draw in plan.draws.items():
         role, is_real = finding.verdict.role, finding.stored.is_float or finding.stored in coded
-        is_exponent = any(node.op == "Pow" for node in finding.readers)
-        if std and role in _JITTERED and is_real and not is_exponent and finding not in plan.reasons:
+        is_exponent = any(node.has(Trait.RAISES) for node in finding.readers)
+        is_lone_attribute = not finding.stored.shape and finding.uses[0].slot < 0
+        if std and role in _JITTERED and is_real and not (is_exponent or is_lone_attribute or finding in plan.reasons):
             bounded = Draw(draw.mean, min(std, MAX_VARIANCE_JITTER), "truncated", plan.key(finding))
             plan.draws[finding] = bounded if role is Role.VARIANCE else Draw(draw.mean, std, key=plan.key(finding))
 
@@ -88,17 +98,18 @@ def report(plan: Plan, replaced: Action | None = None) -> tuple[TensorReport, ..
     for finding in plan.prepared.analysis.findings:
         stored, verdict, draw = finding.stored, finding.verdict, plan.draws.get(finding)
         action: Action = replaced or ("drawn" if draw and draw.std and verdict.role not in _JITTERED else "reset")
-        reason = plan.reasons.get(finding, verdict.reason)
+        reason, evidence = plan.reasons.get(finding, verdict.reason), verdict.evidence
         if refusal := plan.prepared.refusal(finding):
             action, reason = "refused", refusal
         elif finding not in plan.prepared.chosen:
-            action, reason = "kept", "learned, but not chosen" if verdict.learned else reason
+            action = "kept"
+            reason, evidence = ("learned, but not chosen", "user") if verdict.learned else (reason, evidence)
         fan_in, fan_out = plan.rule.fans(verdict.layout.fans) if verdict.layout else (None, None)
         mean, std = (draw.mean, draw.std) if draw and not replaced else (None, None)
         layer = next((node.name for node in finding.layers[:1]), None) if verdict.learned else None
         rows.append(
             TensorReport(stored.name, stored.shape, name_of(stored.data_type), stored.size, verdict.role.value, layer,
-                         verdict.learned, action, reason, fan_in, fan_out, mean, std)
+                         verdict.learned, action, reason, fan_in, fan_out, mean, std, evidence=evidence)
         )  # fmt: skip
     return tuple(rows)
 
@@ -123,13 +134,13 @@ def _weight(plan: Plan, finding: Finding, tied: bool, transposed: bool = False) 
 
 
 def _slope_after(layer: Node, prelu_slope: float) -> float:
-    if layer.attribute("activation") == b"LeakyRelu":
+    if Trait.LEAKS in layer.fused_traits:
         fused = layer.attribute("activation_params") or [layer.attribute("activation_alpha", LEAKY_RELU_ALPHA)]
         return float(fused[0])
-    after = places.activation_after(layer)
-    if after is None or after.op == "Relu":
+    after = walks.activation_after(layer)
+    if after is None or after.has(Trait.RECTIFIES):
         return 0
-    return prelu_slope if after.op == "PRelu" else after.attribute("alpha", LEAKY_RELU_ALPHA)
+    return prelu_slope if after.facts.role(1) is Role.SLOPE else after.attribute("alpha", LEAKY_RELU_ALPHA)
 
 
 def _matrix(plan: Plan, finding: Finding) -> tuple[tuple[int, ...], int]:
@@ -140,12 +151,12 @@ def _matrix(plan: Plan, finding: Finding) -> tuple[tuple[int, ...], int]:
     seen = use.end.node.input(use.end.slot) if use.end.slot >= 0 else None
     shape = analysis.shapes.nominal(seen) if seen else (layout.outputs, stored.size // layout.outputs)
     axes = list(range(len(shape)))  # the stored axis behind each one that the layer sees
-    if math.prod(shape) != stored.size or any(node.op == "Transpose" for node in path):
+    if math.prod(shape) != stored.size or any(node.has(Trait.TRANSPOSES) for node in path):
         shape, axes = stored.shape or (1,), list(range(len(stored.shape)))
-        if not all(node.op in SAME_SHAPE or node.op == "Transpose" for node in path) or not seen:
+        if not all(node.has(Trait.KEEPS_SHAPE, Trait.TRANSPOSES) for node in path) or not seen:
             return shape, 0
         for node in path:
-            axes = [axes[axis] for axis in permutation(node, len(axes))] if node.op == "Transpose" else axes
+            axes = [axes[axis] for axis in permutation(node, len(axes))] if node.has(Trait.TRANSPOSES) else axes
     stacked = layout.stacked if sorted(axes[: layout.stacked]) == list(range(layout.stacked)) else 0
     codes = analysis.quantization.of_tensor.get(stored)
     return (*shape[stacked:-1], shape[-1] * (codes.per_value if codes else 1)), axes[layout.out_axis] - stacked

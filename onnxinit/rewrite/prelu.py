@@ -5,19 +5,19 @@ from collections import defaultdict
 import ml_dtypes
 from onnx import TensorProto
 
-from onnxinit.analysis import places
-from onnxinit.analysis.channels import Channels, find_channels
-from onnxinit.analysis.graph import Graph, Node, Value, origin
-from onnxinit.analysis.operators import Kind
-from onnxinit.analysis.shapes import Shapes
-from onnxinit.analysis.stored import is_float
 from onnxinit.draw.encode import Encoded
 from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Graph, Node, Value, origin
+from onnxinit.graph.shapes import Shapes
+from onnxinit.graph.stored import is_float
+from onnxinit.ops.facts import Kind, Trait
 from onnxinit.records import ReluReport
 from onnxinit.rewrite.choice import Choice
 from onnxinit.rewrite.edit import Editor
 from onnxinit.storage.tensors import bits_of, dtype_of
+from onnxinit.structure.channels import Channels, find_channels
 
 _OPSETS: dict[int, range] = {  # at which ONNX Runtime has a PRelu wherever it has a Relu
     TensorProto.FLOAT: range(7, 999),
@@ -29,7 +29,7 @@ _OPSETS: dict[int, range] = {  # at which ONNX Runtime has a PRelu wherever it h
 
 def swap_relus(graph: Graph, choice: Choice, slope: float, shared: bool) -> tuple[tuple[ReluReport, ...], list[str]]:
     """Return a report on each Relu, and the names of the new slopes."""
-    relus = [node for node in graph.nodes if node.op == "Relu" and node.input(0) and node.output]
+    relus = [node for node in graph.nodes if node.has(Trait.RECTIFIES) and node.input(0) and node.output]
     shapes, editor = Shapes(graph), Editor(graph)
     channels = find_channels(graph, shapes) if relus and not shared else {}
     types = _data_types(graph, shapes) if relus else {}
@@ -53,7 +53,7 @@ def swap_relus(graph: Graph, choice: Choice, slope: float, shared: bool) -> tupl
         _connect(node, tensor.name, editor, formals)
         names.append(tensor.name)
         reports.append(ReluReport(node.name, True, shape, None if shared else why_shared))
-    fused = (node for node in graph.nodes if node.attribute("activation") == b"Relu")
+    fused = (node for node in graph.nodes if Trait.RECTIFIES in node.fused_traits)
     return (*reports, *(ReluReport(node.name, False, None, f"it is fused into a {node.op}") for node in fused)), names
 
 
@@ -64,11 +64,11 @@ def _names(node: Node) -> list[str]:
 def _is_chosen(node: Node, choice: Choice) -> bool:
     """`--op-type` is about the layer that feeds it."""
     layer: Node | None = node
-    for _ in range(places.MAX_STEPS if choice.op_types else 0):
-        given = places.activations(layer) if layer else []
-        if (layer := places.maker(given[0]) if given else None) is None or layer.facts.kind is Kind.LAYER:
+    for _ in range(walks.MAX_STEPS if choice.op_types else 0):
+        given = walks.activations(layer) if layer else []
+        if (layer := walks.maker(given[0]) if given else None) is None or layer.facts.kind is Kind.LAYER:
             break
-    typed = not choice.op_types or choice.op_types.match(["Relu", layer.op if layer else ""])
+    typed = not choice.op_types or choice.op_types.match([node.op, layer.op if layer else ""])
     return (not choice.only or choice.only.match(_names(node))) and typed
 
 
@@ -97,13 +97,13 @@ def _obstacle(node: Node, graph: Graph, types: dict[Value | None, int], choice: 
         return f"ONNX Runtime has no {dtype_of(data_type).name} PRelu at opset {opset}"
 
     def passes(reader: Node) -> bool:
-        shifts = reader.op == "Add" and len(places.activations(reader)) == 1
+        shifts = reader.has(Trait.ADDS) and not reader.facts.as_float and len(walks.activations(reader)) == 1
         return shifts or (reader.facts.kind in (Kind.MOVE, Kind.POOL) and not reader.facts.as_float)
 
-    for reader in places.downstream(node.output, passes) if slope > 0 else ():
-        if reader.op in ("Sqrt", "Log"):
+    for reader in walks.downstream(node.output, passes) if slope > 0 else ():
+        if reader.has(Trait.NEEDS_POSITIVE):
             return f"it guards a {reader.op} against negative values"
-        if reader.op == "QuantizeLinear" and _clips(reader, slope):
+        if reader.has(Trait.QUANTIZES) and _clips(reader, slope):
             return "the quantizer after it has no room for negative values"
     return None
 

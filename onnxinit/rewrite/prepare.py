@@ -6,25 +6,29 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from onnxinit.analysis.codes import Codes
-from onnxinit.analysis.findings import NEUTRAL, Analysis, Finding
-from onnxinit.analysis.graph import Node, Value
-from onnxinit.analysis.index import placeholder_shape
-from onnxinit.analysis.judge import adjoins_layer, in_parameter_slot
-from onnxinit.analysis.operators import DRAWN, Kind, Role
-from onnxinit.analysis.stored import Stored
-from onnxinit.analysis.ties import Tie, find_ties
 from onnxinit.errors import OnnxInitError, some
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Node, Value
+from onnxinit.graph.static import placeholder_shape
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import DRAWN, Role, Trait
 from onnxinit.rewrite import recipe
 from onnxinit.rewrite.choice import Choice
 from onnxinit.rewrite.edit import Editor
 from onnxinit.storage.model import Model
 from onnxinit.storage.sources import Absent
 from onnxinit.storage.tensors import nbytes_of
+from onnxinit.structure.codes import Codes
+from onnxinit.structure.ties import Tie, find_ties
+from onnxinit.verdicts.findings import NEUTRAL, Analysis, Finding
+from onnxinit.verdicts.places import NORM_ROLES, adjoins_layer
+from onnxinit.verdicts.policy import Stated
 
 
 @dataclass
 class Prepared:
+    """An analysed model, and what of it the user's choice replaces."""
+
     analysis: Analysis
     chosen: set[Finding]  # the learned ones to replace
     requantized: list[Codes]  # the quantized tensors and activations that get new scales
@@ -61,15 +65,18 @@ class Prepared:
 
 def prepare(model: Model, choice: Choice) -> Prepared:
     stripped = recipe.recall(model.proto, recipe.STRIP)
-    blank = set(stripped.get("blanked", ())) if stripped else set()
+    blanked, fixed = (set((stripped or {}).get(key, ())) for key in ("blanked", "fixed"))
 
-    def forced(stored: Stored, readers: Iterable[Node]) -> bool:
-        if choice.learned.match([stored.name]) or (stripped and (stored.absent or stored.key in blank)):
-            return True
-        return stored.is_float and choice.learned.match(node.name for node in readers)
+    def statements(stored: Stored, readers: Iterable[Node]) -> Stated | None:
+        names = [stored.name, *(node.name for node in readers if stored.is_float)] if choice.learned else []
+        if choice.learned.match(names):
+            return Stated(True, "user")
+        if stripped and (stored.absent or stored.key in blanked):
+            return Stated(True, "exporter")
+        return Stated(False, "exporter") if stored.key in fixed else None
 
     def analyse() -> Analysis:
-        return Analysis(model, forced if stripped or choice.learned else None)
+        return Analysis(model, statements if stripped or choice.learned else None)
 
     analysis = analyse()
     if _fill_placeholders(analysis):
@@ -88,10 +95,18 @@ def prepare(model: Model, choice: Choice) -> Prepared:
         analysis,
         chosen,
         requantized,
-        find_ties(analysis) | ties,
+        _ties(analysis) | ties,
         bool(stripped),
         bool(stripped and stripped.get("external")),
     )
+
+
+def _ties(analysis: Analysis) -> dict[str, Tie]:
+    learned = [finding for finding in analysis.findings if finding.verdict.learned]
+    tables, weights = (
+        [each.stored for each in learned if each.verdict.role is role] for role in (Role.EMBEDDING, Role.WEIGHT)
+    )
+    return find_ties(tables, weights)
 
 
 def _choose(analysis: Analysis, choice: Choice, copied_from: dict[str, str] | None = None) -> set[Finding]:
@@ -143,12 +158,15 @@ def _follow_codes(analysis: Analysis, chosen: set[Finding], choice: Choice) -> l
         is_scale = finding.verdict.learned and finding.verdict.role is Role.CODING
         if is_scale and members >= {*analysis.codes_of(finding)} and not choice.keep.match([finding.stored.name]):
             chosen.add(finding)
+            if outer := analysis.quantization.of_tensor.get(finding.stored):  # The scale is quantized in its turn.
+                parts = (*outer.scales, *outer.zero_points)
+                chosen.update(analysis.finding(part) for part in parts if not choice.keep.match([part.name]))
     return requantized
 
 
 def _fill_placeholders(analysis: Analysis) -> bool:
     """Turn each ConstantOfShape that stands in for a parameter into a tensor without values."""
-    nodes = [node for node in analysis.graph.nodes if node.op == "ConstantOfShape" and _is_placeholder(analysis, node)]
+    nodes = [node for node in analysis.graph.nodes if node.has(Trait.FILLS) and _is_placeholder(analysis, node)]
     if not nodes:
         return False
     editor, gone = Editor(analysis.graph), {id(node.proto) for node in nodes}
@@ -171,8 +189,8 @@ def _is_placeholder(analysis: Analysis, node: Node) -> bool:
     value = Stored(analysis.graph.model, "", fill).constant() if fill else 0
     uses = analysis.uses.get(node.output, [])
     for use in uses:
-        moved = all(passed.facts.kind is Kind.MOVE and passed.op != "Concat" for passed in use.between)
-        if not moved or not (in_parameter_slot(use) or adjoins_layer(use, shape)):
+        moved = all(walks.moves(passed) and not passed.has(Trait.JOINS) for passed in use.between)
+        if not moved or not (use.role in DRAWN | NORM_ROLES or adjoins_layer(use, shape)):
             return False
     if value == 1 and any(each.verdict.learned and each.verdict.role in DRAWN for each in analysis.findings):
         return False

@@ -4,18 +4,16 @@ import math
 
 from onnx import GraphProto
 
-from onnxinit.analysis import places
-from onnxinit.analysis.codes import Codes, is_one_sided
-from onnxinit.analysis.graph import Node, Value
-from onnxinit.analysis.operators import Kind, Role
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Node, Value
+from onnxinit.ops.facts import Kind, Role, Trait
 from onnxinit.rewrite.plan import Plan
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.probe import FITTING_SEED, Probe
+from onnxinit.structure.codes import Codes, is_one_sided
 
 HEADROOM = 1.25  # over the peak of the probe's one input
 ESTIMATED_PEAK = 5  # times the estimated RMS
-# A squashing function often reaches its bound, which is then kept off the last code.
-_BOUNDS = {"Softmax": 1.0} | dict.fromkeys(("Sigmoid", "HardSigmoid", "Tanh", "Erf"), 1.02)
 
 
 def _activations(plan: Plan) -> list[Codes]:
@@ -23,8 +21,8 @@ def _activations(plan: Plan) -> list[Codes]:
 
 
 def _bound(codes: Codes) -> float | None:
-    maker = places.maker(codes.value)
-    return _BOUNDS.get(maker.float_op) if maker else None
+    maker = walks.maker(codes.value)
+    return maker.facts.bound if maker else None
 
 
 def estimate_ranges(plan: Plan) -> dict[Codes, float]:
@@ -40,10 +38,12 @@ def estimate_ranges(plan: Plan) -> dict[Codes, float]:
     sizes: dict[Value | None, float] = {}
     positive: set[Value | None] = set()
     for node in plan.prepared.analysis.graph.nodes:
-        given = places.activations(node)
+        given = walks.activations(node)
         size = _combined(node, [sizes.get(value, 1) for value in given] or [1]) * gains.get(node, 1)
-        is_positive = positive.issuperset(given) and (node.op == "Relu" or node.facts.kind in (Kind.MOVE, Kind.POOL))
-        if not is_positive and (node.op == "Relu" or node.output in rectifying):
+        is_positive = positive.issuperset(given) and (
+            node.has(Trait.RECTIFIES) or node.facts.kind in (Kind.MOVE, Kind.POOL)
+        )
+        if not is_positive and (node.has(Trait.RECTIFIES) or node.output in rectifying):
             size, is_positive = size / math.sqrt(2), True
         sizes |= dict.fromkeys(node.outputs, min(max(size, 1e-30), 1e30))
         positive.update(node.outputs if is_positive else ())
@@ -51,12 +51,11 @@ def estimate_ranges(plan: Plan) -> dict[Codes, float]:
 
 
 def _combined(node: Node, sizes: list[float]) -> float:
-    op = node.float_op
-    if node.facts.kind is Kind.NORM or op in _BOUNDS or (op == "Div" and len(sizes) > 1):
+    if node.facts.kind is Kind.NORM or node.facts.bound or (node.has(Trait.DIVIDES) and len(sizes) > 1):
         return 1
     if node.facts.role(0) is Role.ADDEND:
         return math.hypot(*sizes)
-    return math.prod(sizes) if op == "Mul" else max(sizes)
+    return math.prod(sizes) if node.has(Trait.MULTIPLIES) else max(sizes)
 
 
 class _RangeProbe(Probe):

@@ -4,20 +4,21 @@ import re
 
 from onnx import ModelProto, TensorProto
 
-from onnxinit.analysis.codes import Codes
-from onnxinit.analysis.findings import NEUTRAL
-from onnxinit.analysis.operators import Role
-from onnxinit.analysis.stored import Stored
 from onnxinit.draw.encode import Encoded
+from onnxinit.draw.rules import DEFAULT_SLOPE
 from onnxinit.draw.values import Draw
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import Role
 from onnxinit.rewrite import recipe
-from onnxinit.rewrite.fill import rectifying_zero_points, reset_zero_points
-from onnxinit.rewrite.masks import Masked, is_masked
+from onnxinit.rewrite.fill import rectifying_zero_points, reset_vocabularies, reset_zero_points
+from onnxinit.rewrite.masks import Masked, mask_depth
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.storage.load import WEIGHTLESS
 from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
 from onnxinit.storage.sources import InMemory
 from onnxinit.storage.tensors import tensors
+from onnxinit.structure.codes import Codes
+from onnxinit.verdicts.findings import NEUTRAL
 
 SPARSE = "SPARSE_2_4"  # Polygraphy's note that two of every four values were zero
 _TENSOR_MARK = re.compile(rf" ?{WEIGHTLESS}(/\w*)?$")
@@ -28,24 +29,30 @@ def strip(prepared: Prepared) -> None:
     model, blanked = prepared.analysis.graph.model, []
     external = prepared.external or bool(model.data_files)
     reset_zero_points(prepared, rectifying_zero_points(prepared))  # They show where a Relu was folded in.
+    reset_vocabularies(prepared)
     zero_points = {point for codes in prepared.requantized for point in codes.zero_points if _stays(codes, point)}
     for finding in prepared.analysis.findings:
         stored, role = finding.stored, finding.verdict.role
         if finding not in prepared.chosen or stored in zero_points:
             continue
-        masked = is_masked(finding)
-        if isinstance(stored.proto, TensorProto) and stored.shape and not masked:
+        depth = mask_depth(finding)
+        if role is Role.VOCABULARY:
+            blanked.append(stored.key)
+        elif isinstance(stored.proto, TensorProto) and stored.shape and not depth:
             _mark(stored.proto)
         else:  # An attribute has no place for the mark, and Polygraphy fails on a marked scalar.
-            value = 1 if role is Role.CODING else NEUTRAL.get(role, 0)
+            value = 1 if role is Role.CODING else NEUTRAL.get(role, DEFAULT_SLOPE if role is Role.SLOPE else 0)
             neutral = Encoded(Draw(value), stored.size, stored.dtype, stored.bits)
-            stored.assign(Masked(neutral, stored.snapshot()) if masked else neutral)
+            stored.assign(Masked(neutral, stored.snapshot(), depth) if depth else neutral)
             blanked.append(stored.key)
     for tensor in tensors(model.proto):
         if notes(tensor).get(HOME) == DATA_FILE:
             model.assign(tensor, model.source(tensor) or InMemory(tensor.raw_data), "raw_data")
     model.proto.doc_string = "-".join(filter(None, [model.proto.doc_string, WEIGHTLESS]))
-    recipe.record(model.proto, recipe.STRIP, ties=prepared.ties, blanked=blanked, external=external)
+    # Other tools drop the exporter's record, and a refill must keep what that alone has kept.
+    kept = (finding for finding in prepared.analysis.findings if not finding.verdict.learned)
+    fixed = [finding.stored.key for finding in kept if finding.verdict.evidence == "exporter"]
+    recipe.record(model.proto, recipe.STRIP, ties=prepared.ties, blanked=blanked, fixed=fixed, external=external)
 
 
 def unmark(model: Model) -> int:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxinit.analysis import places
-from onnxinit.analysis.graph import Graph, Node, Value, origin, readers, scalar
-from onnxinit.analysis.operators import Kind, Role
-from onnxinit.analysis.shapes import shape_of
-from onnxinit.analysis.stored import Array
 from onnxinit.errors import CannotRunError
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Graph, Node, Value, origin, readers, scalar
+from onnxinit.graph.shapes import shape_of
+from onnxinit.graph.stored import Array
+from onnxinit.ops.facts import Kind, Role, Trait
 from onnxinit.runtime.given import Given, dtype
 
 Feeds = dict[str, Any]
@@ -20,9 +20,6 @@ Feeds = dict[str, Any]
 MAX_INPUT_BYTES = 2**30
 SIZES = (32, 64, 224, 1, 8, 512)  # for dynamic axes, in the order tried
 AUDIO_SIZE = 16000  # tried last, where there is one such axis
-_PAST_SLOTS = {"Attention": (4, 5), "MultiHeadAttention": (6, 7), "GroupQueryAttention": (3, 4), "QAttention": (8,)}
-_TABLE_SLOTS = {op: {1: 0} for op in ("Gather", "GatherBlockQuantized", "TorchEmbedding")}  # indices -> table
-_TABLE_SLOTS |= {f"{prefix}EmbedLayerNormalization": {0: 2, 1: 4} for prefix in ("", "Q")}
 _MASK, _LENGTH = re.compile("mask", re.IGNORECASE), re.compile(r"len(gth)?s?(\b|_)", re.IGNORECASE)
 _BATCH = re.compile(r"batch|^[nb]$", re.IGNORECASE)
 
@@ -150,33 +147,33 @@ def _near(feed: Value) -> Iterator[tuple[Node, int]]:
     """Yield the inputs that a feed reaches by rearrangement and by shifts."""
 
     def through(node: Node) -> bool:
-        return node.facts.kind is Kind.MOVE or node.op in ("Add", "Sub", "Clip", "Min", "Max", "Abs")
+        return node.facts.kind is Kind.MOVE or node.has(Trait.KEEPS_INDICES)
 
     reached = {feed}
-    for node in places.downstream(feed, through):
+    for node in walks.downstream(feed, through):
         yield from ((node, slot) for slot, value in enumerate(node.inputs) if value in reached)
         if through(node) and node.output and not reached.isdisjoint(node.operands()):
             reached.add(node.output)
 
 
 def _is_length(feed: Value) -> bool:
-    recurrent = any(node.op in ("LSTM", "GRU", "RNN") and slot == 4 for node, slot in readers(feed))
+    recurrent = any(slot == node.facts.lengths for node, slot in readers(feed))
     return recurrent or bool(_LENGTH.search(feed.name))
 
 
 def _past_axis(feed: Value, rank: int) -> int | None:
     """A key-value cache is joined to computed values and handed back, or goes to an attention operator's past."""
     for node, slot in _near(feed) if rank >= 3 else ():
-        if slot in _PAST_SLOTS.get(node.op, ()):
+        if slot in node.facts.past:
             return rank - 2
-        if node.op == "Concat" and slot == 0 and len(node.inputs) == 2 and _is_handed_back(node):
+        if node.has(Trait.JOINS) and slot == 0 and len(node.inputs) == 2 and _is_handed_back(node):
             return int(node.attribute("axis", 0)) % rank
     return None
 
 
 def _is_handed_back(concat: Node) -> bool:
     new = concat.inputs[1]
-    after = [concat, *places.downstream(concat.output, lambda reader: reader.facts.kind is Kind.MOVE)]
+    after = [concat, *walks.downstream(concat.output, lambda reader: reader.facts.kind is Kind.MOVE)]
     outputs = (node.output for node in after if node.facts.kind is Kind.MOVE)
     return bool(new and new.producer and not new.static) and any(value and value.is_output for value in outputs)
 
@@ -185,9 +182,9 @@ def _shape_for_layer(feed: Value, rank: int | None = None) -> tuple[int | None, 
     """The sizes that a layer which reads the input directly asks of it."""
     for node, slot in readers(feed):
         weight = node.inputs[1].stored if slot == 0 and len(node.inputs) > 1 and node.inputs[1] else None
-        if weight and node.op == "Conv" and len(weight.shape) == (rank or len(weight.shape)) > 2:
+        if weight and node.facts.layout == "conv" and len(weight.shape) == (rank or len(weight.shape)) > 2:
             return None, weight.shape[1] * node.attribute("group", 1), *[None] * (len(weight.shape) - 2)
-        if weight and node.op in ("Gemm", "MatMul") and len(weight.shape) == 2 and not node.attribute("transA"):
+        if weight and node.facts.layout == "matmul" and len(weight.shape) == 2 and not node.attribute("transA"):
             return *[None] * ((rank or 2) - 1), weight.shape[bool(node.attribute("transB"))]
     return (None,) * (2 if rank is None else rank)
 
@@ -196,7 +193,7 @@ def _index_limit(feed: Value) -> int | None:
     """The number of rows of the smallest table that the input indexes."""
     limits = []
     for node, slot in _near(feed):
-        table = origin(node.input(_TABLE_SLOTS.get(node.op, {}).get(slot)))
+        table = origin(node.input(node.facts.tables.get(slot)))
         if table and table.shape:
             limits.append(table.shape[node.attribute("axis", 0) % len(table.shape)])
     return min(limits, default=None)
@@ -227,7 +224,7 @@ def _integers(feed: Value, shape: tuple[int, ...], wanted: np.dtype[Any], length
     if len(shape) == 2 and "position" in feed.name:
         return np.broadcast_to(np.arange(shape[1]), shape)
     if not shape:  # a switch, such as a sample rate: take the value that the graph compares it with
-        compared = (scalar(node.input(1 - slot)) for node, slot in _near(feed) if node.op == "Equal")
+        compared = (scalar(node.input(1 - slot)) for node, slot in _near(feed) if node.has(Trait.MATCHES))
         return next((value for value in compared if value is not None), 1)
     if wanted.name in ("int8", "uint8") and not _MASK.search(feed.name):  # pixels or quantized values
         return rng.integers(0, 256, shape, np.uint8)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnxinit.analysis.graph import Graph, Value
-from onnxinit.analysis.shapes import fits, shape_of
-from onnxinit.analysis.stored import Array
 from onnxinit.errors import OnnxInitError, some
+from onnxinit.graph.nodes import Graph, Value
+from onnxinit.graph.shapes import fits, shape_of
+from onnxinit.graph.stored import Array
 from onnxinit.storage.tensors import dtype_of
 
 File = str | os.PathLike[str]

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from onnxinit.analysis.codes import Codes, Quantization, is_one_sided
-from onnxinit.analysis.flat import Flattener, names
-from onnxinit.analysis.graph import Graph, Node, Value
-from onnxinit.analysis.operators import LOOKUP, Kind, Role
+from onnxinit.graph.flat import Flattener, names
+from onnxinit.graph.nodes import Graph, Node, Value
+from onnxinit.ops.facts import Kind, Role, Trait
+from onnxinit.ops.table import LOOKUP
+from onnxinit.structure.codes import Codes, Quantization, is_one_sided
 
 WIDENED = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype"}
@@ -61,25 +62,17 @@ class Lowered(Flattener):
         inputs, outputs = [self._widened(value, into) for value in node.inputs], names(node.outputs)
         codes = self.quantization.codes.get(node.output) if node.output and node.facts.codes_output else None
         lowered = node.facts.as_float and (_is_lowered(codes) if codes else all(map(self._is_real, node.operands())))
-        fill = node.attribute("value") if node.op == "ConstantOfShape" else None
+        fill = node.attribute("value") if node.has(Trait.FILLS) else None
         cast = fill is not None and fill.data_type in WIDENED
         rectified = lowered and codes is not None and is_one_sided(codes)
         looked_up = node.facts is LOOKUP and node.output is not None and self._is_real(node.output)
         renamed = node.output and (cast or rectified or looked_up or self.rewrites(node))
         if renamed:
             outputs[0] = self.fresh()
-        if lowered:
-            proto = self._as_float(node, into, inputs, outputs)
-        elif node.op in ("Cast", "Clip") and node.output and self._is_real(node.output):  # These were about codes.
-            proto = into.node.add(op_type="Identity", input=inputs[:1], output=outputs)
-        else:
-            proto = self.copy(node, into, inputs, outputs)
-        for attribute in proto.attribute:
-            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in WIDENED:
-                attribute.i = TensorProto.FLOAT
+        self._compute(node, into, inputs, outputs, bool(lowered))
         if not node.output:
             return
-        real = inputs[0] if node.op == "QuantizeLinear" and not lowered else outputs[0]
+        real = inputs[0] if node.has(Trait.QUANTIZES) and not lowered else outputs[0]
         if cast:
             real = self.op(into, "Cast", real, to=TensorProto.FLOAT)
         elif looked_up:
@@ -87,6 +80,17 @@ class Lowered(Flattener):
         real = self.computed(node, real, into)
         if renamed:
             self.op(into, "Relu" if rectified else "Identity", real, output=node.output.name)
+
+    def _compute(self, node: Node, into: GraphProto, inputs: list[str], outputs: list[str], lowered: bool) -> None:
+        if lowered:
+            proto = self._as_float(node, into, inputs, outputs)
+        elif node.has(Trait.CASTS, Trait.CLIPS) and node.output and self._is_real(node.output):  # They acted on codes.
+            proto = into.node.add(op_type="Identity", input=inputs[:1], output=outputs)
+        else:
+            proto = self.copy(node, into, inputs, outputs)
+        for attribute in proto.attribute:
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in WIDENED:
+                attribute.i = TensorProto.FLOAT
 
     def _widened(self, value: Value | None, into: GraphProto) -> str:
         if value and value.stored and value.stored.data_type in WIDENED:
@@ -104,12 +108,14 @@ class Lowered(Flattener):
         by_row = layout == "conv" or (slot and decoder.attribute("transB"))
         trailing = len(value.stored.shape) - 1 if by_row and value and value.stored else 0
         real = self.op(into, "Cast", name, to=TensorProto.FLOAT)
-        for op, given in zip(("Sub", "Mul"), map(decoder.input, decoder.facts.coded[slot][::-1]), strict=True):
-            if given:
-                part = self.op(into, "Cast", given.name, to=TensorProto.FLOAT)
-                shape = self.constant((-1, *[1] * trailing), np.int64)
-                real = self.op(into, op, real, self.op(into, "Reshape", part, shape) if trailing else part)
-        return real
+        scale, zero_point = map(decoder.input, decoder.facts.coded[slot])
+
+        def aligned(given: Value) -> str:
+            part = self.op(into, "Cast", given.name, to=TensorProto.FLOAT)
+            return self.op(into, "Reshape", part, self.constant((-1, *[1] * trailing), np.int64)) if trailing else part
+
+        real = self.op(into, "Sub", real, aligned(zero_point)) if zero_point else real
+        return self.op(into, "Mul", real, aligned(scale)) if scale else real
 
     def _as_float(self, node: Node, into: GraphProto, inputs: list[str], outputs: list[str]) -> NodeProto:
         real = []

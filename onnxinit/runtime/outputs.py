@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxinit.analysis.graph import Graph
-from onnxinit.analysis.shapes import fits, shape_of
-from onnxinit.analysis.stored import Array
+from onnxinit.graph.nodes import Graph
+from onnxinit.graph.shapes import fits, shape_of
+from onnxinit.graph.stored import Array
 from onnxinit.records import OutputReport
 from onnxinit.runtime.given import dtype
 

@@ -5,17 +5,18 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from onnxinit.analysis.codes import Quantization
-from onnxinit.analysis.graph import Graph, Node, Scope
 from onnxinit.errors import CannotRunError
+from onnxinit.graph.nodes import Graph, Node, Scope
+from onnxinit.ops.facts import Trait
 from onnxinit.runtime.feeds import Feeder, Feeds, Guess
 from onnxinit.runtime.lowered import Lowered
 from onnxinit.runtime.session import session_for
 from onnxinit.storage.tensors import dtype_of
+from onnxinit.structure.codes import Quantization
 
 NOT_REACHED = -1.0  # no statistic is negative
 FITTING_SEED = 100  # for inputs that something is fitted to, so that `signal` and `verify` then judge on others
-_ENTERED = {"If", "Loop", "Scan"}
+_ENTERED = (Trait.BRANCHES, Trait.LOOPS, Trait.SCANS)
 
 
 class Probe(Lowered):
@@ -60,9 +61,9 @@ class Probe(Lowered):
 
     def copy(self, node: Node, into: GraphProto, inputs: list[str], outputs: list[str]) -> NodeProto:
         proto = super().copy(node, into, inputs, outputs)
-        bodies = [body for found in node.bodies.values() for body in found] if node.op in _ENTERED else []
+        bodies = [body for found in node.bodies.values() for body in found] if node.has(*_ENTERED) else []
         if bodies:
-            proto.output.extend([""] * (len(bodies[0].outputs) - (node.op == "Loop") - len(outputs)))
+            proto.output.extend([""] * (len(bodies[0].outputs) - node.has(Trait.LOOPS) - len(outputs)))
         for key in [key for body in bodies for key in self._reports[body]]:
             for body in bodies:
                 graph, missing = self._graphs[body], self.constant((NOT_REACHED,), dtype_of(self.statistic_type))
@@ -72,7 +73,9 @@ class Probe(Lowered):
             for attribute in proto.attribute:
                 if attribute.name in ("scan_output_axes", "scan_output_directions"):
                     attribute.ints.append(0)
-            self.report(key, name if node.op == "If" else self.op(into, "ReduceMax", self.flat(into, name)), node)
+            self.report(
+                key, name if node.has(Trait.BRANCHES) else self.op(into, "ReduceMax", self.flat(into, name)), node
+            )
         return proto
 
 

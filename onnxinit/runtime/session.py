@@ -12,11 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from onnxinit.errors import CannotRunError, OnnxInitError
+from onnxinit.ops.facts import Trait
+from onnxinit.ops.table import facts_of
+from onnxinit.runtime import process
 from onnxinit.storage.model import Model
 from onnxinit.storage.scratch import scratch_folder
+from onnxinit.storage.tensors import bodies
 from onnxinit.storage.write import point_at_files
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -37,7 +41,8 @@ def _runtime() -> Any:
         raise OnnxInitError(
             f"ONNX Runtime does not import ({error}). Uninstall onnxruntime and onnxruntime-gpu, then reinstall one."
         ) from error
-    onnxruntime.set_default_logger_severity(FATAL_ONLY)
+    if process.is_ours():
+        onnxruntime.set_default_logger_severity(FATAL_ONLY)
     return onnxruntime
 
 
@@ -97,7 +102,6 @@ class Session:
             providers.insert(0, (CUDA, {"device_id": gpu, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}))
         for entry in entries.items():
             options.add_session_config_entry(*entry)
-        runtime.set_seed(0)  # A graph's own random operators then draw alike in every session.
         with _translated():
             self._session = runtime.InferenceSession(model, options, providers, enable_fallback=0)
         self.provider: str = self._session.get_providers()[0]
@@ -123,9 +127,18 @@ class Session:
         return tuple(f"{node.op_type} {node.name}".strip() for part in parts for node in part.get_nodes())
 
 
+def unseeded_nodes(proto: ModelProto) -> list[NodeProto]:
+    """The random operators that would draw other values in each session, so that no two runs could be compared."""
+    nodes = (node for body, _ in bodies(proto) for node in body.node)
+    random = (node for node in nodes if Trait.RANDOM in facts_of(node.domain, node.op_type).traits)
+    return [node for node in random if all(attribute.name != "seed" for attribute in node.attribute)]
+
+
 @contextlib.contextmanager
 def session_for(model: Model, gpu: int | None) -> Iterator[Session]:
     """Open a model that is in memory, and use it up. Values that are in no file go to a temporary one."""
+    for seed, node in enumerate(unseeded_nodes(model.proto)):
+        node.attribute.append(helper.make_attribute("seed", float(seed)))
     try:
         with scratch_folder() as scratch:
             folder = point_at_files(model, scratch)

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import GraphProto, TensorProto
 
-from onnxinit.analysis import places
-from onnxinit.analysis.channels import find_channels
-from onnxinit.analysis.codes import Quantization, is_one_sided
-from onnxinit.analysis.graph import Graph, Node, Value, origin
-from onnxinit.analysis.operators import Kind
-from onnxinit.analysis.shapes import Shapes
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Graph, Node, Value, origin
+from onnxinit.graph.shapes import Shapes
+from onnxinit.ops.facts import Kind, Trait
 from onnxinit.records import LayerSignal, Signal
 from onnxinit.runtime.feeds import Feeder, Guess
 from onnxinit.runtime.probe import Probe
+from onnxinit.structure.channels import find_channels
+from onnxinit.structure.codes import Quantization, is_one_sided
 
 EXPLODED_RMS, VANISHED_RMS = 1e2, 1e-3
 HALF_MAX, SINGLE_MAX = (float(np.finfo(dtype).max) for dtype in (np.float16, np.float32))
@@ -30,7 +30,7 @@ class _SignalProbe(Probe):
         self.layers = {node: value for node in graph.nodes if (value := self.quantization.layer_output(node))}
         # A sum of layers, or a product of activations, can overflow where no layer's own output does.
         nodes = [node for node in graph.nodes if node.facts.kind in (Kind.LAYER, Kind.NORM)]
-        ends = [value for node in nodes for value in (*places.activations(node)[:1], node.output) if value]
+        ends = [value for node in nodes for value in (*walks.activations(node)[:1], node.output) if value]
         self.halves = set(filter(self._is_half, (*ends, *graph.main.outputs, *self.layers.values())))
         self.measured = self.halves | {*self.layers.values()}
         self.channels = find_channels(graph, self.shapes) if count_dead else {}
@@ -44,8 +44,8 @@ class _SignalProbe(Probe):
         return data_type == TensorProto.FLOAT16
 
     def _units(self, layer: Node, output: Value) -> Value:
-        after = places.activation_after(layer)
-        rectified = after.output if after and after.op == "Relu" else None
+        after = walks.activation_after(layer)
+        rectified = after.output if after and after.has(Trait.RECTIFIES) else None
         return rectified if rectified and rectified in self.channels else output
 
     def _is_countable(self, layer: Node, value: Value) -> bool:

@@ -9,15 +9,16 @@ from functools import cached_property
 import numpy as np
 import onnx
 
-from onnxinit.analysis import places
-from onnxinit.analysis.graph import Graph
 from onnxinit.errors import CannotRunError, OnnxInitError, some
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Graph
+from onnxinit.ops.facts import Trait
 from onnxinit.records import Verification
 from onnxinit.runtime import outputs as measure
 from onnxinit.runtime.feeds import Feeder, Feeds, Guess
 from onnxinit.runtime.given import dtype
 from onnxinit.runtime.outputs import Outputs
-from onnxinit.runtime.session import MESSAGE_LENGTH, Session, session_for
+from onnxinit.runtime.session import MESSAGE_LENGTH, Session, session_for, unseeded_nodes
 from onnxinit.runtime.signal import EXPLODED_RMS, VANISHED_RMS, measure_signal
 from onnxinit.storage.model import Model
 from onnxinit.storage.sources import Absent
@@ -40,7 +41,7 @@ class Runner:
         if any(isinstance(self.model.source(tensor), Absent) for tensor in tensors(self.model.proto)):
             return NO_WEIGHTS
         try:
-            if self.model.path:
+            if self.model.path and not unseeded_nodes(self.model.proto):
                 return self.stack.enter_context(closing(Session(self.model.path, self.gpu)))
             return self.stack.enter_context(session_for(self.model.copy(), self.gpu))
         except CannotRunError as error:
@@ -185,7 +186,7 @@ def judge_health(subject: Runner, feeder: Feeder, run: Run) -> None:
         for name, output in run.outputs.items()
         if (values := measure.numbers(output)) is not None
     }
-    if not sizes or not any(map(places.has_weight, feeder.graph.nodes)):
+    if not sizes or not any(map(walks.has_weight, feeder.graph.nodes)):
         return
     name = max(sizes, key=sizes.__getitem__)
     if sizes[name] > EXPLODED_RMS:
@@ -200,5 +201,5 @@ def judge_health(subject: Runner, feeder: Feeder, run: Run) -> None:
 
 
 def _is_softmax(graph: Graph, name: str) -> bool:
-    makers = (places.maker(value) for value in graph.main.outputs if value.name == name)
-    return any(node and node.op == "Softmax" for node in makers)
+    makers = (walks.maker(value) for value in graph.main.outputs if value.name == name)
+    return any(node and node.has(Trait.SOFTMAX) and node.facts.bound for node in makers)

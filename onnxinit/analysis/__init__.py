@@ -1,1 +1,0 @@
-"""What a graph does with each stored value."""

@@ -1,0 +1,65 @@
+"""What a model shares with its source. Whatever can be neither rebuilt nor shown to be code is a survivor."""
+
+from collections.abc import Container
+
+from onnxinit.audit.copies import find_copies
+from onnxinit.audit.derived import find_derived
+from onnxinit.audit.raw import in_bytes
+from onnxinit.constants.rebuild import are_short
+from onnxinit.constants.short import ALONE, FEW, Precision
+from onnxinit.graph.nodes import Graph
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import Role
+from onnxinit.records import Survivor
+from onnxinit.storage.sources import FileRange
+from onnxinit.structure.codes import Quantization
+from onnxinit.structure.constancy import LABELS, Constancy
+
+
+class Search:
+    """A search for everything in a source that could tell of its training.
+
+    `learned` adds tensors that would pass for constants. `excused` takes away only those of a few numbers.
+    """
+
+    def __init__(self, source: Graph, learned: Container[Stored], excused: Container[Stored]) -> None:
+        self._quantization = Quantization(source)
+        self._constancy = Constancy(source, self._quantization)
+        self.wanted = [
+            stored
+            for stored, _, owners in source.holdings
+            if stored.size and not stored.absent and not (stored.size <= FEW and stored in excused)
+            if any(node.facts.attributes.get(name) is Role.OPAQUE for node, name in owners)
+            or self._is_telling(stored, stored in learned)
+        ]
+
+    def _is_telling(self, stored: Stored, is_learned: bool) -> bool:
+        """One plain value throughout tells nothing, and nor does one code without its scale."""
+        if stored.is_text:
+            return self._constancy.proof(stored) is not LABELS
+        if stored.constant() is not None:
+            return stored.is_float and not are_short(stored.read(0, 1), Precision.of(stored.dtype), ALONE)
+        if stored.size <= FEW and is_learned:
+            return True
+        return not self._constancy.proof(stored)
+
+    def survivors(self, subject: Graph) -> list[Survivor]:
+        where: dict[Stored, str] = {}
+        for path in subject.model.files:
+            found = in_bytes(self._missing(where), FileRange(path, 0, path.stat().st_size))
+            where |= dict.fromkeys(found, f"the file {path.name}")
+        quantization = Quantization(subject)
+        constancy = Constancy(subject, quantization)
+        others = [stored for stored, *_ in subject.holdings if stored.size and not stored.absent]
+        for stored, other in find_copies(self._missing(where), others):
+            where[stored] = f"the tensor {other.name}"
+        coded = self._quantization.of_tensor | quantization.of_tensor
+        packing = {stored: codes.per_value for stored, codes in coded.items() if stored.shape}
+        for stored, other in find_derived(self._missing(where), others, packing):
+            # A table that training started from a formula still correlates with that formula.
+            if stored not in where and not constancy.proof(other):
+                where[stored] = f"the tensor {other.name}, which is derived from it"
+        return [Survivor(stored.name, where[stored]) for stored in self.wanted if stored in where]
+
+    def _missing(self, found: Container[Stored]) -> list[Stored]:
+        return [stored for stored in self.wanted if stored not in found]

@@ -1,0 +1,96 @@
+"""Rebuild a vector that one formula gives: positions, rotary frequencies, ALiBi's slopes, a window."""
+
+import math
+
+import numpy as np
+
+from onnxinit.constants.short import SINGLE_EPS, SUPPORTED, Array, is_short
+
+MIN_RUN = 3  # Any two numbers are a progression.
+MAX_RUNS = 3  # Long-context rotary frequencies have one run as it was, a blend, and one run divided by a factor.
+COMPUTED = 8 * SINGLE_EPS  # what a power or a cosine can be off by when computed in float32
+MAX_COSINES = 5  # a flat-top window's
+SHAPE_DIGITS = 2  # Half precision tells no more of a base or of a window's weights, so these always pass.
+MAX_UNTOLD, MAX_BASE = 8, 1e9  # times the frequencies that can be told, and the largest base of rotary ones
+MAX_ERROR = 0.25  # of a run's step. Where rounding is coarser, any slow drift would fit.
+
+
+def is_progression(values: Array, error: Array) -> bool:
+    """Whether it is a few runs, each arithmetic or geometric with a short start and a short step."""
+    error = error + COMPUTED * abs(values)
+    head = _run_length(values, error, 0)
+    if not head or head == len(values):
+        return bool(head)
+    tail = _run_length(values[head:][::-1], error[head:][::-1], len(values) - 1, backward=True)
+    return bool(tail) and _is_blend(values[head - 1 : len(values) - tail + 1], error[head - 1 : len(values) - tail + 1])
+
+
+def _run_length(values: Array, error: Array, first: int, backward: bool = False) -> int:
+    """Return the length of the leading run, or 0. `first` is the place of its first value in the whole vector."""
+    for geometric in (True, False):
+        line, slack = (np.log(values / values[0]), error / abs(values)) if geometric else (values - values[0], error)
+        # Each value allows a range of steps. The run lasts for as long as those ranges overlap.
+        steps, slack = np.arange(1, len(values)), (slack + slack[0])[1:]
+        low = np.maximum.accumulate((line[1:] - slack) / steps)
+        high = np.minimum.accumulate((line[1:] + slack) / steps)
+        length = 1 + int(np.count_nonzero(low <= high))
+        if length < MIN_RUN:
+            continue
+        step = line[length - 1] / (length - 1)
+        doubt = slack[length - 2] / (length - 1)
+        places = np.array([0, length - 1, first if backward else -1, 1])
+        ends = values[0] * np.exp(step * places) if geometric else values[0] + step * places
+        ends_error = (error[0] / abs(values[0]) + doubt * abs(places)) * abs(ends) if geometric else error.max()
+        is_plain = doubt < MAX_ERROR * abs(step) and is_short(ends, ends_error, SUPPORTED).any()
+        if is_plain and _is_short_step(step, doubt, geometric, max(length, first + 1), len(values)):
+            return length
+    return 0
+
+
+def _is_short_step(step: float, doubt: float, geometric: bool, *lengths: int) -> bool:
+    """People write the step itself, or the span or base that some number of steps make."""
+    counts = np.array([1, *(length * times - less for length in lengths for times in (1, 2) for less in (0, 1))])
+    if is_short(step * counts, doubt * counts, SUPPORTED).any():
+        return True
+    bases = np.exp(np.concatenate([-abs(step) * counts, abs(step) * counts]))
+    # The slowest of a table's frequencies cannot be told, so a round base may lie any number of steps further.
+    further = np.arange(1, MAX_UNTOLD * max(lengths))
+    further = further[abs(step) * further < math.log(MAX_BASE)]
+    if geometric and is_short(round_bases := np.exp(abs(step) * further), round_bases * doubt * further, 0).any():
+        return True
+    return geometric and bool(is_short(bases, bases * doubt * np.tile(counts, 2), SUPPORTED, SHAPE_DIGITS).any())
+
+
+def _is_blend(values: Array, error: Array) -> bool:
+    """Whether the values between two runs, given with one neighbour on each side, follow from the two before each."""
+    if len(values) <= 2:
+        return True
+    before = np.stack([values[:-2], values[1:-1]], axis=1) / error[2:, None]
+    weights = np.linalg.lstsq(before[1:-1], (values / error)[3:-1])[0]
+    misses = abs(before @ weights - (values / error)[2:])[1:-1]
+    return bool((np.diff(values) * (values[-1] - values[0]) > 0).all() and (misses <= 2 * MAX_RUNS).all())
+
+
+def is_window(values: Array, error: Array) -> bool:
+    """Whether it is a sum of a few cosines with short weights, as Hann's and Hamming's are, or the root of one."""
+    peak = abs(values).max()
+    inside = np.flatnonzero(abs(values) > SINGLE_EPS * peak)
+    if len(inside) < 2 * MAX_COSINES:
+        return False
+    body = slice(inside[0], inside[-1] + 1)
+    values, errors, size = values[body] / peak, error[body] / peak + COMPUTED, body.stop - body.start
+    noise = 2 * errors[abs(values).argmax()]
+    # Symmetric or periodic, with its zeros or without: twice the centre, and the period.
+    for twice_centre, period in ((size - 1, size - 1), (size - 1, size + 1), (size, size), (size - 1, size)):
+        waves = np.cos(np.outer(2 * np.arange(size) - twice_centre, np.arange(MAX_COSINES) * math.pi / period))
+        for power in (1, 2):
+            allowed = power * (errors + noise)
+            weights = np.linalg.lstsq(waves / allowed[:, None], values**power / allowed)[0]
+            if (abs(waves @ weights - values**power) <= allowed).all():
+                height = peak * abs(weights.sum()) ** (1 / power)
+                heights = np.array([height, 1 / height, peak * values.sum()])
+                shares = np.where(abs(weights) > noise, weights / weights.sum(), 0)
+                is_plain = is_short(shares, power * noise, SUPPORTED, SHAPE_DIGITS).all()
+                if is_plain and shares[1] and is_short(heights, noise * heights, SUPPORTED).any():
+                    return True
+    return False

@@ -1,0 +1,119 @@
+"""One general test of whether values are noise, as trained and random ones are.
+
+It does not bound what a table reveals, so by itself it keeps nothing. It backs up an exporter's word that a table
+came from code, and it spares nearly every weight the work of rebuilding.
+"""
+
+import zlib
+from itertools import pairwise
+
+import numpy as np
+
+from onnxinit.constants.rebuild import MAX_LUCK, distinct_part, without_broadcast
+from onnxinit.constants.short import ALONE, FEW, SINGLE_EPS, Array, Precision, chance
+
+FIT = 0.01  # how closely four neighbours must lie on a curve. One run of noise in fifty does.
+LOOSE_FIT = 0.05  # the most that rounding excuses
+MANY_RUNS = 200  # enough to rule out luck at the loose fit
+MIN_SHARE = 0.3  # of the runs. The rest may be corners, or waves too fast for their axis.
+MIN_SAVED_BYTES = 10  # Compressing noise saves a few by chance.
+SMALL = 64  # values, too few to show an order
+
+
+def is_noise_at_a_glance(run: list[float], width: int) -> bool:
+    """Whether a few dozen neighbours, from rows of this width, rule out patterns and curves. It is plain Python."""
+    filled = [value for value in run if value]
+    if len(filled) < FEW or 2 * len(set(filled)) <= len(filled) or 1 - LOOSE_FIT < max(map(abs, filled)) <= 1:
+        return False  # The last is a wave's amplitude, whose fast columns look like noise.
+    lines = [(run[: 2 * FEW], 1), (run[-2 * FEW :], 1), (run[-4 * FEW :: 2], 1)]
+    lines += [(filled[-2 * FEW :], 1)] * (len(filled) < len(run))
+    for line, lag in lines + [(run[-3 * width - 2 * FEW :], width)] * (1 < width <= 2 * FEW):
+        fours = zip(line, line[lag:], line[2 * lag :], line[3 * lag :], strict=False)
+        if sum(abs(b * (b + d) - c * (a + c)) < LOOSE_FIT * abs(b * (a - c)) for a, b, c, d in fours) >= FEW:
+            return False
+        if sum((b > a) != (c > b) for (a, b), (_, c) in pairwise(pairwise(line))) <= 1:
+            return False
+    return True
+
+
+@np.errstate(all="ignore")
+def is_noise(values: Array, precision: Precision) -> bool:
+    """Values are not noise if they lie on curves or on a circle, or are plain numbers in a regular order."""
+    table = distinct_part(values).astype(np.float64)
+    sizes, first = np.unique(abs(table), return_index=True)
+    if (
+        _size_once(table, len(sizes)) <= FEW
+        or _lie_on_curves(table, first, precision)
+        or _lie_on_a_circle(sizes, precision)
+    ):
+        return False
+    sample = sizes[sizes != 0][:: len(sizes) // SMALL + 1]
+    errors = precision.error(sample)
+    odds = np.minimum(chance(sample, errors), 2 * chance(sample**2, 4 * sample * errors))
+    if not precision.is_exact and table.size <= SMALL and odds.max(initial=0) <= ALONE and odds.prod() <= MAX_LUCK:
+        return False
+    plain = len(sizes) <= FEW or not precision.eps or np.mean(odds <= ALONE) > 0.5
+    return not (plain and _compresses(table))
+
+
+def hints_at_formula(values: Array, precision: Precision) -> bool:
+    """Whether many values are short, or recur as a symmetric filter's do, in a type too fine for chance."""
+    sizes = abs(without_broadcast(values)).astype(np.float64).ravel()
+    sizes = sizes[sizes != 0]
+    levels = np.unique(sizes)
+    sample = levels[:: len(levels) // SMALL + 1]
+    are_short = np.count_nonzero(chance(sample, precision.error(sample)) <= ALONE) > MIN_SHARE * len(sample)
+    recur = precision.eps <= SINGLE_EPS and FEW < len(levels) <= (1 - MIN_SHARE) * len(sizes)
+    return bool(recur or are_short)
+
+
+def _size_once(table: Array, levels: int) -> int:
+    """Its size, without a second half that repeats the first. With few levels, that may be chance."""
+    halves = (np.array_split(table, 2, axis) for axis in range(table.ndim) if levels > FEW // 2)
+    return table.size >> sum(np.array_equal(first, second) for first, second in halves)
+
+
+def _lie_on_curves(table: Array, first: Array, precision: Precision) -> bool:
+    """Ramps, powers and waves have b (b + d) = c (a + c) for any four neighbours, or steps that grow by a ratio.
+
+    Only a value's first occurrence counts, since a gathered or tiled table of noise repeats its runs.
+    """
+    is_new = np.zeros(table.shape, bool)
+    is_new.flat[first] = True
+    for axis in range(table.ndim):
+        lines, new = np.moveaxis(table, axis, 0), np.moveaxis(is_new, axis, 0)
+        for lag in (lag for lag in (1, 2) if len(lines) > 3 * lag):
+            windows = [slice(start * lag, len(lines) - (3 - start) * lag) for start in range(4)]
+            counted = new[windows[1]] & new[windows[2]] & (lines[windows[0]] != 0) & (lines[windows[3]] != 0)
+            a, b, c, d = (lines[window][counted] for window in windows)
+            # Rounding excuses a miss. In a coarse type it would excuse noise too, so there it has a limit.
+            span = (abs(a - b) + abs(c - d)) / 2
+            most = np.inf if precision.eps == SINGLE_EPS else LOOSE_FIT if len(a) > MANY_RUNS else FIT
+            fit = (8 * precision.error(b) / span).clip(FIT, most)
+            wave = abs(b * (b + d) - c * (a + c)) < fit * span * (abs(b) + abs(c)) / 2
+            ratio = abs((c - b) ** 2 - (b - a) * (d - c)) < fit * (c - b) ** 2
+            hits = np.count_nonzero(wave | ratio)
+            if hits >= max(MIN_SHARE * len(a), min(len(a), FEW + 2), FEW - 2):
+                return True
+    return False
+
+
+def _lie_on_a_circle(sizes: Array, precision: Precision) -> bool:
+    """Sines and cosines of the same angles, however those are arranged, pair up to one sum of squares."""
+    squares, noise = sizes**2, 8 * sizes[-1] * precision.error(sizes[-1])
+    partners = np.searchsorted(squares, squares[-1] - squares - noise).clip(0, len(sizes) - 1)
+    paired = abs(squares + squares[partners] - squares[-1]) <= noise
+    return bool(len(sizes) > FEW and paired.all() and noise * len(sizes) < LOOSE_FIT * squares[-1])
+
+
+def _compresses(table: Array) -> bool:
+    """Whether the order takes under half the bytes of a shuffled one, read along either end's axis."""
+    levels, ranks = np.unique(table, return_inverse=True)
+    ranks = ranks.reshape(table.shape).astype(np.uint8 if len(levels) <= 256 else np.uint32)
+
+    def cost(codes: Array) -> int:
+        return len(zlib.compress(codes.tobytes())) - len(zlib.compress(bytes(codes.nbytes)))
+
+    shuffled = cost(np.random.default_rng(0).permutation(ranks.ravel()))
+    orders = (order for run in (ranks.ravel(), ranks.T.ravel()) for order in (run, np.diff(run, prepend=run[:1])))
+    return any(cost(order) <= min(shuffled / 2, shuffled - MIN_SAVED_BYTES) for order in orders)

@@ -1,0 +1,252 @@
+"""Keep what you can rebuild: undo a table's structure until a few short numbers are left.
+
+Each step checks that it gives the values back to within rounding, so a table that passes reveals those numbers and
+how they combine. Few distinct values, many zeros and low precision prove nothing: pruning, clustering and rounding
+give those too.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxinit.constants.curves import COMPUTED, is_progression, is_window
+from onnxinit.constants.patterns import MAX_LOOSE, MAX_SHARE_LEFT, count_numbers
+from onnxinit.constants.short import ALONE, FEW, LIKELY, MAX_WHOLE, SUPPORTED, Array, Precision, chance, is_short
+from onnxinit.constants.waves import is_filter_bank, is_wave_table
+
+MAX_LUCK = 1e-5  # the odds that we accept of a trained table passing
+NUMBER_BITS = 8  # what it takes to state one of the numbers that are left
+FORMULA_NUMBERS = 2  # a start and a step, or an amplitude and a base
+MASK_DEPTH = 50  # Below minus this, an addend of a softmax is a mask's fill. Swin's is -100.
+MAX_PARTS = 4  # stacked along one axis, such as a box's coordinates
+MAX_SPLITS = 2  # sines beside cosines, for each axis of an image
+MAX_WEIGHED = 1 << 20  # values. A larger table does not pass by luck.
+
+
+class Recipe(NamedTuple):
+    name: str
+    numbers: int  # that are left
+
+
+@np.errstate(all="ignore")
+def rebuild(values: Array, precision: Precision) -> str | None:
+    """Return what the values are, if they can be rebuilt."""
+    table = distinct_part(values)
+    table = table if table.dtype == np.float32 and table.size > MAX_WEIGHED else table.astype(np.float64)
+    if table.size <= FEW:
+        if precision.is_exact or are_short(table, precision, ALONE):
+            return "a short number" if table.size == 1 else "a few short numbers"
+        flat = table.ravel()
+        return "a progression" if precision.eps < COMPUTED and is_progression(flat, precision.error(flat)) else None
+    recipe = _recipe(table, precision, MAX_SPLITS)
+    return recipe.name if recipe and not _may_be_luck(table, precision, recipe) else None
+
+
+def are_short(values: Array, precision: Precision, odds: float) -> bool:
+    """Whether a few numbers are all short, at these odds for all of them together."""
+    sizes = np.unique(abs(values.astype(np.float64)))
+    errors = precision.error(sizes)
+    longer = ~is_short(sizes, errors, 0)
+    each = chance(sizes[longer], errors[longer])
+    return not len(each) or bool(each.max() < LIKELY and each.prod() <= odds)
+
+
+def distinct_part(values: Array) -> Array:
+    """The table without broadcasting, unless it repeats so little that clustered values might by chance."""
+    table = without_broadcast(values)
+    return (
+        table if table.size == 1 or 2.0 ** (table.size - values.size) <= MAX_LUCK else np.atleast_1d(values.squeeze())
+    )
+
+
+def without_broadcast(table: Array) -> Array:
+    """A learned vector that is repeated over a batch is as learned as before."""
+    for axis in range(table.ndim):
+        first = table.take([0], axis)
+        if (table.take([-1], axis) == first).all() and (table == first).all():
+            table = first
+    return np.atleast_1d(table.squeeze())
+
+
+def _may_be_luck(table: Array, precision: Precision, recipe: Recipe) -> bool:
+    """Weigh the recipe against the same values in a random order, and the values against random ones."""
+    if table.size > MAX_WEIGHED:
+        return False
+    levels, counts = np.unique(table, return_counts=True)
+    order_bits = float(-(counts * np.log2(counts / table.size)).sum())
+    if recipe.numbers > max(MAX_LOOSE, order_bits / NUMBER_BITS):
+        return True
+    is_mask = precision.eps < ALONE and ((levels == 0) | (levels == 1) | (levels <= -MASK_DEPTH)).all()
+    sizes = np.unique(abs(levels[levels != 0]))[:FEW]
+    luck = chance(sizes, precision.error(sizes)).prod() * 2.0 ** min(0, NUMBER_BITS * recipe.numbers - order_bits)
+    return not (precision.is_exact or is_mask) and luck > MAX_LUCK
+
+
+def _recipe(table: Array, precision: Precision, splits: int) -> Recipe | None:
+    table = without_broadcast(table)
+    if table.size <= FEW and (precision.is_exact or is_short(table, precision.error(table), SUPPORTED).all()):
+        return Recipe("a few short numbers", len(np.unique(table)))
+    best = None
+    for recipe in filter(None, _recipes(table, precision, splits)):
+        best = recipe if best is None or recipe.numbers < best.numbers else best
+        if best.numbers <= max(MAX_LOOSE, table.size // FEW**2):
+            break
+    return best
+
+
+def _recipes(table: Array, precision: Precision, splits: int) -> Iterator[Recipe | None]:
+    is_coarse = precision.eps > ALONE  # In float8 and float4, any values are nearly a product or a curve.
+    for step in (
+        (_pattern,) if precision.is_exact or is_coarse else (_formula, _paired_formulas, _pattern, _masked, _product)
+    ):
+        yield step(table, precision)
+    yield _repeats(table, precision, splits)
+    for parts in _parts(table) if splits else ():
+        yield _all("a stack of tables", parts, precision, splits - 1)
+
+
+def _all(name: str, parts: list[Array], precision: Precision, splits: int) -> Recipe | None:
+    """Every part must pass. If they are all of one kind, the whole is named for it."""
+    found = []
+    for part in parts:
+        if not (recipe := _recipe(part, precision, splits)):
+            return None
+        found.append(recipe)
+    names = {recipe.name for recipe in found}
+    return Recipe(names.pop() if len(names) == 1 else name, sum(recipe.numbers for recipe in found))
+
+
+def _formula(table: Array, precision: Precision) -> Recipe | None:
+    if not np.isfinite(table).all():
+        return None
+    if table.ndim == 1:
+        body = np.trim_zeros(table, "b")
+        if len(body) and is_progression(body, precision.error(body)):
+            return Recipe("a progression", FORMULA_NUMBERS)
+        if is_window(table, precision.error(table)):
+            return Recipe("a window", FORMULA_NUMBERS)
+        return Recipe("a sinusoid", FORMULA_NUMBERS) if is_wave_table(table[:, None], precision) else None
+    for axis in sorted({0, table.ndim - 2, table.ndim - 1}):
+        matrix = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
+        if is_wave_table(matrix, precision):
+            return Recipe("a table of sinusoids", FORMULA_NUMBERS)
+        if is_filter_bank(matrix, precision):
+            return Recipe("a filter bank", FORMULA_NUMBERS)
+    return None
+
+
+def _paired_formulas(table: Array, precision: Precision) -> Recipe | None:
+    """A Fourier basis has its sines below its cosines. `_parts` would find that too, but only after much else."""
+    if table.ndim < 2 or len(table) % 2 or table.size <= FEW * FEW:
+        return None
+    first, second = np.split(table, 2)
+    return _formula(first, precision) and _formula(second, precision)
+
+
+def _pattern(table: Array, precision: Precision) -> Recipe | None:
+    """Whole multiples of a short unit, or a few levels, in an order that repeats or counts up."""
+    levels = np.unique(table)
+    gaps = np.diff(np.union1d(abs(levels), [0]))
+    unit = abs(levels).max() / np.rint(abs(levels).max() / gaps.min())
+    wholes, errors = np.rint(levels / unit), precision.error(levels) + COMPUTED * abs(levels)
+    on_grid = (abs(levels - wholes * unit) <= 2 * errors).all() and (errors < unit / MAX_PARTS).all()
+    if precision.is_exact:
+        codes, extra = table, 0
+    elif on_grid and abs(wholes).max() < MAX_WHOLE and is_short(unit, errors.max() / abs(wholes).max(), SUPPORTED):
+        codes, extra = np.rint(table / unit), 0
+    elif len(levels) <= FEW and is_short(levels, precision.error(levels), SUPPORTED).all():
+        codes, extra = np.searchsorted(levels, table), len(levels) - 2
+    elif np.isfinite(levels).all() and len(levels) > 2 and is_progression(levels, precision.error(levels)):
+        codes, extra = np.searchsorted(levels, table), 1
+    else:
+        return None
+    fits_a_formula = table.size * math.log2(len(levels)) <= FORMULA_NUMBERS * NUMBER_BITS  # as Haar's signs do
+    count = FORMULA_NUMBERS if fits_a_formula else count_numbers(codes)
+    if count is None or count > MAX_SHARE_LEFT * table.size:
+        return None
+    return Recipe("a mask" if len(levels) == 2 else "a regular grid", count + extra)
+
+
+def _masked(table: Array, precision: Precision) -> Recipe | None:
+    """A table with a mask's fill in place of some values."""
+    fill = table.min()
+    if not fill <= -MASK_DEPTH or np.count_nonzero(mask := table == fill) < FEW:
+        return None
+    rest = np.where(mask, 0, table)
+    if rest.min() < fill / 2 or not rest.any():
+        return None
+    return _all("a masked table", [np.where(mask, fill, 0), rest], precision, 0)
+
+
+def _product(table: Array, precision: Precision) -> Recipe | None:
+    """An outer or a Kronecker product. It has one scale, which must be short, and two factors, each up to a scale."""
+    for blocks in _blockings(table.shape):
+        inner = [size // count for size, count in zip(table.shape, blocks, strict=True)]
+        paired = table.reshape([size for pair in zip(blocks, inner, strict=True) for size in pair])
+        order = [*range(0, paired.ndim, 2), *range(1, paired.ndim, 2)]
+        matrix = paired.transpose(order).reshape(math.prod(blocks), -1)
+        row, column = np.unravel_index(abs(matrix).argmax(), matrix.shape)
+        left, right = matrix[:, column], matrix[row]
+        parts = (slice(None, None, len(matrix) // FEW + 1), slice(None))  # A few rows first, which is quick.
+        if all(_near(np.outer(left[rows] / left[row], right), matrix[rows], precision) for rows in parts):
+            ends = _ends(table)
+            factors = [_factor(left.reshape(blocks), precision), _factor(right.reshape(inner), precision)]
+            if None not in factors and is_short(ends, precision.error(ends), SUPPORTED).any():
+                return Recipe("a product of short factors", sum(recipe.numbers for recipe in factors if recipe))
+    return None
+
+
+def _near(rebuilt: Array, values: Array, precision: Precision) -> bool:
+    """Three rounded values make each rebuilt one."""
+    return bool((abs(rebuilt - values) <= 6 * precision.error(values) + COMPUTED * abs(values)).all())
+
+
+def _blockings(shape: tuple[int, ...]) -> Iterator[list[int]]:
+    """Yield how many blocks to cut each axis into: one axis from the rest, the first two, or quarters."""
+    for axis in range(len(shape) if len(shape) > 2 else len(shape) - 1):
+        yield [size if other == axis else 1 for other, size in enumerate(shape)]
+    if len(shape) > 3:
+        yield [*shape[:2], *[1] * (len(shape) - 2)]
+    if len(shape) == 2 and not shape[0] % 2 and not shape[1] % 2 and math.prod(shape) > 4:
+        yield [2, 2]
+
+
+def _ends(values: Array) -> Array:
+    sizes = abs(values[values != 0]).astype(np.float64)
+    return np.array([sizes.min(), sizes.max()])
+
+
+def _factor(values: Array, precision: Precision) -> Recipe | None:
+    for unit in np.unique(_ends(values)):
+        scaled, spacing = (
+            values / unit,
+            Precision(min(4 * precision.eps, max(precision.eps, ALONE)), precision.step / unit),
+        )
+        if recipe := _recipe(scaled, spacing, 1):
+            return recipe
+    return None
+
+
+def _parts(table: Array) -> Iterator[list[Array]]:
+    """Yield ways to take a stack apart. No part may be tiny, since any few short numbers pass."""
+    for axis in sorted(range(table.ndim), key=lambda axis: (table.shape[axis] > MAX_PARTS, -axis)):
+        moved, size = np.moveaxis(table, axis, 0), table.shape[axis]
+        if size <= MAX_PARTS and table.size > FEW * size:
+            yield list(moved)
+        elif not size % 2 and table.size > FEW * FEW:
+            yield [np.moveaxis(half, 0, axis) for half in np.split(moved, 2)]
+            yield [np.moveaxis(moved[start::2], 0, axis) for start in (0, 1)]
+
+
+def _repeats(table: Array, precision: Precision, splits: int) -> Recipe | None:
+    """A few distinct slices along one axis, in an order that has a pattern."""
+    for axis in range(table.ndim):
+        seen: dict[bytes, int] = {}
+        slices = np.moveaxis(table, axis, 0)
+        order = np.array([seen.setdefault(each.tobytes(), len(seen)) for each in slices[:MAX_WEIGHED]])
+        if 2 * len(seen) <= len(order) + 1 and len(order) == len(slices) and (count := count_numbers(order)):
+            recipe = _recipe(table.take(np.unique(order, return_index=True)[1], axis), precision, splits)
+            return recipe and recipe._replace(numbers=recipe.numbers + count)
+    return None

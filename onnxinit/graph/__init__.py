@@ -1,0 +1,1 @@
+"""The index of a model: its values, what it stores, what its exporter recorded, shapes, and short walks."""

@@ -1,0 +1,133 @@
+"""What surrounds a use: the layer before it, the softmax after it, the rectifier that a layer feeds."""
+
+from collections.abc import Callable, Iterator
+
+from onnxinit.graph.nodes import Node, Value, moved_from, origin, readers
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
+
+MAX_STEPS = 8  # how far a neighbour can be
+MAX_NEIGHBOURS = 32  # keeps a search short where one value has thousands of readers
+
+
+def has_weight(node: Node) -> bool:
+    """Whether it is a layer with a stored weight, which a product of two activations is not."""
+    if node.facts.kind is not Kind.LAYER or (node.output and node.output.static):
+        return False
+    return any(value and value.bulk and node.facts.role(slot) in DRAWN for slot, value in enumerate(node.inputs))
+
+
+def activations(node: Node) -> list[Value]:
+    return [value for value in node.operands() if not value.static]
+
+
+def maker(value: Value) -> Node | None:
+    """Return the node that computed these values, before any rearranging."""
+    *_, first = moved_from(value)
+    return first.producer
+
+
+def upstream(node: Node) -> Iterator[Node]:
+    """Yield the nodes before this one, for as long as each only scales or shifts one activation."""
+    for _ in range(MAX_STEPS):
+        given = activations(node)
+        if len(given) != 1 or not (before := maker(given[0])):
+            return
+        yield (node := before)
+        if not is_affine(node):
+            return
+
+
+def moves(node: Node) -> bool:
+    return node.facts.kind is Kind.MOVE
+
+
+def is_affine(node: Node) -> bool:
+    return Trait.AFFINE in node.facts.traits
+
+
+def layer_before(node: Node) -> Node | None:
+    return next(filter(has_weight, upstream(node)), None)
+
+
+def follows_norm(node: Node) -> bool:
+    """Whether it scales or shifts a norm's output, be that one operator or a division by a root."""
+    for before in upstream(node):
+        made = [maker(value) for value in activations(before)] if is_affine(before) else []
+        if before.facts.kind is Kind.NORM or any(root and root.has(Trait.ROOT) for root in made):
+            return True
+    return False
+
+
+def on_input(node: Node) -> bool:
+    """Whether it scales or shifts a graph input that nothing else has touched."""
+    *_, first = node, *upstream(node)
+    given = activations(first)
+    return is_affine(first) and len(given) == 1 and maker(given[0]) is None
+
+
+def affine_partner(node: Node) -> Stored | None:
+    """Return the stored shift that follows this scale, or the stored scale that comes before this shift."""
+    is_scale = node.facts.role(0) is Role.FACTOR
+    others = (reader for reader, _ in readers(node.output, 1)) if is_scale else upstream(node)
+    other = next(others, None)
+    if not is_affine(node) or not other or not is_affine(other) or other.facts.role(0) is node.facts.role(0):
+        return None
+    return next(filter(None, map(origin, other.operands())), None)
+
+
+def names_classes(node: Node) -> bool:
+    """Whether it turns a predicted class's number into an output of the model, by way of a stored table."""
+    numbers = [*moved_from(given)][-1].producer if (given := node.inputs[-1] if node.inputs else None) else None
+    if not node.has(Trait.PICKS) or not numbers or not numbers.has(Trait.PREDICTS):
+        return False
+    return any(each.output and each.output.is_output for each in (node, *filter(moves, downstream(node.output, moves))))
+
+
+def downstream(value: Value | None, through: Callable[[Node], bool]) -> Iterator[Node]:
+    """Yield the nearest readers of a value, nearest first, looking past those that `through` accepts."""
+    frontier, seen = [value], set[Node]()
+    for _ in range(MAX_STEPS):
+        found = [node for value in frontier for node, _ in readers(value, MAX_NEIGHBOURS) if node not in seen]
+        found = found[: MAX_NEIGHBOURS - len(seen)]
+        seen.update(found)
+        yield from found
+        frontier = [node.output for node in found if through(node)]
+
+
+def feeds_softmax(node: Node) -> bool:
+    def through(reader: Node) -> bool:
+        is_scores = reader.has(Trait.CONTRACTS) and not has_weight(reader)
+        return moves(reader) or is_affine(reader) or is_scores
+
+    return any(reader.has(Trait.SOFTMAX) for reader in (node, *downstream(node.output, through)))
+
+
+def activation_after(layer: Node) -> Node | None:
+    """Return the first rectifier that a layer feeds, past its bias, its norm, pooling and a residual sum."""
+
+    def through(node: Node) -> bool:
+        return node.facts.kind in (Kind.MOVE, Kind.NORM, Kind.POOL) or is_affine(node)
+
+    return next((node for node in downstream(layer.output, through) if node.has(Trait.RECTIFIES, Trait.LEAKS)), None)
+
+
+def convolution_of_product(node: Node) -> Node | None:
+    """Return the convolution whose kernel this product becomes, as StyleGAN's is a weight times a style."""
+    reached = {node.output}
+    for reader in downstream(node.output, lambda reader: moves(reader) or is_affine(reader)):
+        if reader.facts.layout == "conv" and reader.input(1) in reached:
+            return reader
+        reached.add(reader.output)
+    return None
+
+
+def is_decay_rate(node: Node) -> bool:
+    """Whether its stored factor is the A of a state space model's exp(A * softplus(dt)), which must be negative."""
+    makers = [made for made in map(maker, activations(node)) if made]
+    # PyTorch's Softplus is a Where that passes large inputs through.
+    makers += [inner for made in makers if made.has(Trait.CHOOSES) for inner in map(maker, activations(made)) if inner]
+    if not any(made.has(Trait.SOFTPLUS) for made in makers):
+        return False
+    after = downstream(node.output, lambda reader: moves(reader) or reader.has(Trait.ACCUMULATES, Trait.SUBTRACTS))
+    return any(reader.has(Trait.EXPONENTIAL) for reader in after)

@@ -1,0 +1,230 @@
+"""Find each quantized tensor, stored or computed, with the scales and zero points that give it its meaning."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto
+
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Graph, Node, Value, moved_from, origin, readers, scalar
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import Kind, Role, Trait
+from onnxinit.storage.tensors import dtype_of
+from onnxinit.structure.layouts import codes_per_value
+
+Edge = tuple[Node, int]
+_MAX_STEPS = 6  # from an integer product to the Mul that scales it
+
+
+@dataclass(eq=False)
+class Codes:
+    """One quantized tensor: small integers or floats that stand for `(code - zero point) * scale`.
+
+    It is a weight if `tensor` is set, and otherwise an activation or an input. Several may share a scale.
+    """
+
+    value: Value  # where the codes come into being
+    quantizer: Node | None  # the node that makes them, unless they are stored or fed
+    tensor: Stored | None  # the stored codes, or the stored floats that the quantizer reads
+    scales: list[Stored] = field(default_factory=list)
+    zero_points: list[Stored] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)  # where those are read
+    decoders: list[Edge] = field(default_factory=list)
+    per_value: int = 1  # codes packed into each stored element
+    centred: bool = False  # a missing zero point means the middle code, not 0
+    computed_scale: bool = False
+    limits: tuple[float | None, float | None] = (None, None)  # of a Clip on the codes, as PyTorch's 7-bit ones have
+    factors: list["Codes"] = field(default_factory=list)  # those whose scales are folded into this one's
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.value.stored:
+            return self.value.stored.dtype
+        declared = self.value.declared.tensor_type.elem_type if self.value.declared else 0
+        stated = self.quantizer.attribute("output_dtype") if self.quantizer else declared
+        return self.zero_points[0].dtype if self.zero_points else dtype_of(stated or TensorProto.UINT8)
+
+    @property
+    def span(self) -> tuple[int, int] | None:
+        """The lowest and the highest code, unless the codes are floats."""
+        if "int" not in self.dtype.name:
+            return None
+        info, (low, high) = ml_dtypes.iinfo(self.dtype), self.limits
+        top = info.max if self.per_value == 1 else 2 ** (info.bits // self.per_value) - 1
+        return int(info.min if low is None else low), int(top if high is None else high)
+
+
+class Quantization:
+    """All the codes of a graph, by their value, their stored tensor, and the inputs that read their scales."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.codes: dict[Value, Codes] = {}
+        self.real_output: dict[Node, Value] = {}  # of an integer product, after its scale
+        self._made_at: dict[Value, list[Value]] = {}
+        for node in graph.nodes:
+            if node.facts.coded or node.facts.codes_output:
+                self._read(node)
+            elif node.has(Trait.CLIPS) and node.output:
+                for codes in self.made_of(node.output):
+                    codes.limits = scalar(node.input(1)), scalar(node.input(2))
+            elif node.has(Trait.CASTS) and (value := node.input(0)):
+                made = self._origins(value)[:1]
+                if made and made[0].stored and _is_narrow(made[0].stored):
+                    self._follow(node, self._at(made[0]), None)
+        self.of_tensor = {codes.tensor: codes for codes in self.codes.values() if codes.tensor and codes.decoders}
+        self.of_edge: dict[Edge, list[Codes]] = {}
+        for codes in self.codes.values():
+            for edge in codes.edges:
+                self.of_edge.setdefault(edge, []).append(codes)
+        for node in graph.nodes if self.codes else ():
+            self._tie_bias(node)
+
+    def behind(self, value: Value | None) -> list[Codes]:
+        """Return the codes that a value is, or was dequantized from."""
+        for earlier in moved_from(value) if value else ():
+            if earlier.producer and earlier.producer.has(Trait.DEQUANTIZES):
+                value = earlier.producer.input(0)
+                break
+        return self.made_of(value) if value else []
+
+    def made_of(self, value: Value) -> list[Codes]:
+        return [self.codes[made] for made in self._origins(value) if made in self.codes] if self.codes else []
+
+    def layer_output(self, node: Node) -> Value | None:
+        """Return what a layer with a stored weight writes, in real values."""
+        if not walks.has_weight(node):
+            return None
+        cast = next((reader for reader, _ in readers(node.output, 1) if reader.has(Trait.CASTS)), node)
+        return self.real_output.get(node) or self.real_output.get(cast) or node.output
+
+    def _origins(self, value: Value) -> list[Value]:
+        if value not in self._made_at:
+            found, pending, seen = [], [value], {value}
+            for top in pending:
+                node = top.producer
+                if node and not top.stored and not node.facts.as_float and _keeps_codes(node):
+                    fresh = [given for given in node.operands() or node.inputs[:1] if given and given not in seen]
+                    seen.update(fresh)
+                    pending += fresh
+                else:
+                    found.append(top)
+            self._made_at[value] = found
+        return self._made_at[value]
+
+    def _at(self, value: Value) -> Codes:
+        if value not in self.codes:
+            node = value.producer if value.producer and value.producer.facts.codes_output else None
+            floats = origin(node.input(0)) if node and node.has(Trait.QUANTIZES) else None
+            self.codes[value] = Codes(value, node, value.stored or (floats if floats and floats.is_float else None))
+        return self.codes[value]
+
+    def _read(self, node: Node) -> None:
+        if node.facts.codes_output and node.output:
+            _attach(self._at(node.output), node, *node.facts.codes_output)
+        for index, (scale, zero_point) in node.facts.coded.items():
+            value = node.input(index)
+            for made in self._origins(value) if value else ():
+                if made.producer and made.producer.has(Trait.MEASURES_SCALE):
+                    if made.static and scale is None:
+                        self._follow(node, Codes(made, None, None), None)  # only to find the layer's real output
+                    continue
+                if made.producer in self.real_output or (scale is None and not made.static and made not in self.codes):
+                    continue
+                codes = self._at(made)
+                codes.per_value = codes_per_value(node, index)
+                codes.centred = node.has(Trait.PACKS) and made.stored is not None
+                codes.centred &= codes.per_value > 1 or node.attribute("bits") == 8
+                _attach(codes, node, scale, zero_point)
+                codes.decoders.append((node, index))
+                if scale is None and made.static:
+                    fed = self.behind(node.input(1 - index))
+                    self._follow(node, codes, fed[0] if fed and fed[0].quantizer else None)
+
+    def _follow(self, start: Node, codes: Codes, activation: Codes | None) -> None:
+        """Find the scale that a later Mul applies to cast codes or to an integer product, and any Sub before it."""
+        value, applied, shifts, scaled = start.output, list[Edge](), list[Edge](), False
+        for _ in range(_MAX_STEPS):
+            following = readers(value)
+            if len(following) != 1 or not value:
+                break
+            node, index = following[0]
+            if (_is_product(node) or node.has(Trait.DEQUANTIZES)) and len(node.inputs) > 1:
+                applied += _stored_factors(node, 1 - min(index, 1))
+                self.real_output[start], scaled = node.output or value, True
+            elif node.has(Trait.SUBTRACTS) and start.has(Trait.CASTS) and index == 0 and not applied:
+                shifts += _stored_factors(node, 1)
+            elif scaled or not (node.facts.kind is Kind.MOVE or (node.has(Trait.ADDS) and walks.is_affine(node))):
+                break
+            value = node.output
+        known = activation.scales if activation else []
+        own = [edge for edge in applied if origin(edge[0].inputs[edge[1]]) not in known]
+        if not own:
+            return
+        _attach(codes, own[0][0], own[0][1], None)
+        for node, index in shifts[:1]:
+            _attach(codes, node, None, index)
+        if start.has(Trait.CASTS):
+            codes.decoders.append((start, 0))
+        if activation:
+            activation.edges += [edge for edge in applied if edge not in own]
+            if len(own) == len(applied):
+                codes.factors = [activation]
+
+    def _tie_bias(self, node: Node) -> None:
+        """An int32 bias is in units of the input's scale times the weight's."""
+        roles = [node.facts.role(index) for index in range(len(node.inputs))]
+        if node.facts.kind is not Kind.LAYER or Role.BIAS not in roles:
+            return
+        value = node.inputs[roles.index(Role.BIAS)]
+        factors = [codes for operand in node.operands()[:2] for codes in self.behind(operand)[:1]]
+        if value and value.stored and value.stored.dtype.name == "int32" and node.facts.as_float:
+            self.of_tensor[value.stored] = self._at(value)
+        for bias in self.behind(value):
+            if len(factors) == 2 and bias.tensor and bias.tensor.bits == 32:
+                bias.factors = factors
+
+
+def is_one_sided(codes: Codes) -> bool:
+    """Whether an activation's zero point is its lowest code, so that quantizing it also rectifies it."""
+    maker = walks.maker(codes.value)
+    # A product such as GELU's has a small negative side, which training may or may not round away.
+    if codes.tensor or not codes.quantizer or not codes.scales or (maker and maker.has(Trait.DIPS)):
+        return False
+    if not codes.zero_points:
+        return codes.dtype.name.startswith("u")
+    return codes.span is not None and codes.zero_points[0].constant() == codes.span[0]
+
+
+def _attach(codes: Codes, node: Node, scale: int | None, zero_point: int | None) -> None:
+    for index, found in ((scale, codes.scales), (zero_point, codes.zero_points)):
+        if index is not None and (value := node.input(index)):
+            if stored := origin(value):
+                codes.edges.append((node, index))
+                found += [stored] * (stored not in found)
+            else:
+                codes.edges += _stored_factors(node, index)
+                codes.computed_scale |= found is codes.scales
+
+
+def _stored_factors(node: Node, index: int) -> Iterator[Edge]:
+    """Yield where stored tensors enter this input, directly or as the factors of one product."""
+    value = node.inputs[index]
+    if origin(value):
+        yield node, index
+    elif value and (product := [*moved_from(value)][-1].producer) and _is_product(product):
+        yield from ((product, at) for at, factor in enumerate(product.inputs) if origin(factor))
+
+
+def _is_product(node: Node) -> bool:
+    return node.has(Trait.MULTIPLIES) and not node.facts.as_float
+
+
+def _keeps_codes(node: Node) -> bool:
+    return node.has(Trait.KEEPS_CODES) or node.facts.kind is Kind.MOVE
+
+
+def _is_narrow(stored: Stored) -> bool:
+    return stored.bits <= 8 and stored.size > 1 and stored.dtype.kind != "b"

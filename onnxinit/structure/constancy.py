@@ -1,0 +1,218 @@
+"""What a stored tensor's own values and its exporter's record prove, wherever it stands.
+
+The values are read only as far as needed: a glance at both ends rules out nearly every weight, and a block from the
+middle most of the rest.
+"""
+
+import math
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from onnxinit.constants import noise
+from onnxinit.constants.rebuild import are_short, rebuild, without_broadcast
+from onnxinit.constants.short import FEW, SINGLE_EPS, Precision
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Graph, Holding
+from onnxinit.graph.records import Source, find_sources
+from onnxinit.graph.stored import Array, Stored
+from onnxinit.ops.facts import Role
+from onnxinit.records import Evidence
+from onnxinit.structure.codes import Quantization
+
+GLANCE_VALUES = 64
+BLOCK_VALUES = 1 << 14  # tested for noise at a time
+MAX_BLOCKS = 16  # of a table from code, spread from its start to its end
+ALWAYS_TRIED_VALUES = 256  # A smaller table can look like noise and still be rebuilt.
+MAX_WHOLE_VALUES = 1 << 24  # A larger table is rebuilt in slabs, which masks survive and sinusoids do not.
+
+
+class Proof(NamedTuple):
+    """Why a value cannot have come from training."""
+
+    evidence: Evidence
+    reason: str
+
+
+LABELS = Proof("place", "class labels")
+
+
+class Constancy:
+    """Proofs for the tensors of one graph. The policy and the audit each ask, and neither can change the answer."""
+
+    def __init__(self, graph: Graph, quantization: Quantization) -> None:
+        self._graph, self._quantization = graph, quantization
+        self._proofs: dict[object, str | None] = {}  # by content, since each layer may have a copy of one mask
+        self.proof, self.is_doubtful = cache(self._proof), cache(self._is_doubtful)
+        self._is_noise_at_a_glance = cache(self._glance)
+
+    @cached_property
+    def sources(self) -> dict[Stored, Source]:
+        return find_sources(self._graph)
+
+    @cached_property
+    def _holdings(self) -> dict[Stored, Holding]:
+        return {holding.stored: holding for holding in self._graph.holdings}
+
+    def _proof(self, stored: Stored) -> Proof | None:
+        """For a table, this is all that can keep it. A few numbers can also be kept by their place."""
+        if self.is_labels(stored):
+            return LABELS
+        if not self._is_readable(stored):
+            return None
+        if stored.size > FEW and (word := self._word(stored)):
+            if word.evidence == "place" and not stored.is_float:
+                return word
+            blocks = self._blocks(stored, MAX_BLOCKS)
+            is_table = self.sources.get(stored) is not Source.BUFFER or without_broadcast(blocks[0]).size > FEW
+            if is_table and not any(self._is_noise(stored, block) for block in blocks):
+                return word
+        reason = None if self._is_ruled_out(stored) else self._rebuilt(stored)
+        return Proof("values", reason) if reason else None
+
+    def _is_doubtful(self, stored: Stored) -> bool:
+        """Whether a tensor that has no proof looks like a formula all the same."""
+        if (
+            stored.size == 1
+            or not self._is_readable(stored)
+            or not stored.is_float
+            or self._is_noise_at_a_glance(stored)
+        ):
+            return False
+        block = self._blocks(stored, 1)[0]
+        is_regular = stored.size > FEW and not self._is_noise(stored, block)
+        # Many values that all fit a half-precision type were made in it, and recur by chance.
+        precision = self._precisions(stored, block)[-1 if len(np.unique(block)) > FEW else 0]
+        return is_regular or noise.hints_at_formula(block, precision)
+
+    def is_short(self, stored: Stored, odds: float) -> bool:
+        """Whether its few numbers are short, at these odds of a trained one passing."""
+        if not self._is_readable(stored):
+            return False
+        values = self._real(stored, stored.read())
+        return any(_are_short(values.tobytes(), values.dtype, each, odds) for each in self._precisions(stored, values))
+
+    def seems_empty(self, stored: Stored) -> bool:
+        """Whether blocks from all over it are zero, without reading the rest."""
+        return self._is_readable(stored) and not any(block.any() for block in self._blocks(stored, MAX_BLOCKS))
+
+    def _word(self, stored: Stored) -> Proof | None:
+        """What the schema or the exporter says of a table. Neither's word counts for noise, but sizes have none."""
+        roles = self._roles(stored)
+        if roles == {Role.SETTING} and not stored.is_float:
+            return Proof("place", "sizes")
+        if Role.FORMULA in roles and self.sources.get(stored) is not Source.PARAMETER:
+            return Proof("place", "a formula by its operator's schema")
+        reasons = {Source.CODE: "computed by the model's code", Source.BUFFER: "a buffer that is no noise"}
+        source = self.sources.get(stored)
+        return Proof("exporter", reasons[source]) if source in reasons else None
+
+    def _roles(self, stored: Stored) -> set[Role]:
+        """The roles in which nodes read it, directly or after rearranging it."""
+        reached, roles = [*self._holdings[stored].values], set[Role]()
+        for value in reached:
+            for node, slot in value.readers if len(reached) < walks.MAX_NEIGHBOURS else ():
+                role = node.facts.role(slot)
+                if role is Role.DATA and walks.moves(node) and node.output and node.output.static:
+                    reached.append(node.output)
+                elif role is not Role.SHAPE:
+                    roles.add(role)
+        return roles
+
+    def is_labels(self, stored: Stored) -> bool:
+        _, values, owners = self._holdings[stored]
+        if any(node.facts.attributes.get(name) is Role.LABEL for node, name in owners):
+            return True
+        nodes = [node for node, _ in owners] + [
+            node for value in values for node, slot in value.readers[:1] if not slot
+        ]
+        if stored.is_float or stored.absent or not any(map(walks.names_classes, nodes)):
+            return False
+        return len(set(stored.read().tolist())) == stored.size  # The labels of a training set repeat.
+
+    def _is_readable(self, stored: Stored) -> bool:
+        """Codes have real values here only if one scale serves them all."""
+        if stored.absent or not stored.size or stored.dtype.kind in "Oc":
+            return False
+        codes = self._quantization.of_tensor.get(stored)
+        if not codes or codes.quantizer:
+            return True
+        parts = (*codes.scales, *codes.zero_points)
+        return bool(codes.scales) and codes.per_value == 1 and all(part.size == 1 and not part.absent for part in parts)
+
+    def _step(self, stored: Stored) -> float:
+        codes = self._quantization.of_tensor.get(stored)
+        return float(codes.scales[0].read()[0]) if codes and not codes.quantizer else 0
+
+    def _real(self, stored: Stored, values: Array) -> Array:
+        if not (step := self._step(stored)):
+            return values
+        points = self._quantization.of_tensor[stored].zero_points
+        return (values.astype(np.float32) - (float(points[0].read()[0]) if points else 0)) * np.float32(step)
+
+    def _precisions(self, stored: Stored, values: Array) -> list[Precision]:
+        """Its type's, and then that of a half-precision type that holds all of it, in which it may have been made."""
+        if step := abs(self._step(stored)):  # A quantizer gives a lone number its last code, which loses nothing.
+            return [Precision(8 * SINGLE_EPS) if stored.size == 1 else Precision(Precision.of(stored.dtype).eps, step)]
+        with np.errstate(all="ignore"):
+            halves = (ml_dtypes.bfloat16, np.float16) if stored.is_float and stored.bits > 16 else ()
+            holding = [np.dtype(half) for half in halves if (values.astype(half).astype(values.dtype) == values).all()]
+        return [Precision.of(dtype) for dtype in (stored.dtype, *holding[:1])]
+
+    def _is_noise(self, stored: Stored, values: Array) -> bool:
+        return all(noise.is_noise(values, precision) for precision in self._precisions(stored, values))
+
+    def _glance(self, stored: Stored) -> bool:
+        """Whether both ends are noise. Indices are too rare to be worth it, and a tiny tensor has no long runs."""
+        is_real = stored.is_float or self._step(stored)
+        if not is_real or stored.size < (2 * FEW if stored.is_vector else GLANCE_VALUES):
+            return False
+        width = next(size for size in reversed(stored.shape) if size > 1)
+        ends = (stored.read(start, start + GLANCE_VALUES) for start in {0, max(stored.size - GLANCE_VALUES, 0)})
+        runs = (self._real(stored, end).astype(np.float64).tolist() for end in ends)
+        return all(noise.is_noise_at_a_glance(run, width) for run in runs)
+
+    def _is_ruled_out(self, stored: Stored) -> bool:
+        if self._is_noise_at_a_glance(stored):
+            return True
+        if stored.size <= ALWAYS_TRIED_VALUES:
+            return False
+        return self._is_noise(stored, self._blocks(stored, 1)[0])
+
+    def _blocks(self, stored: Stored, count: int) -> list[Array]:
+        """Whole rows, from the middle or from all over."""
+        if stored.size <= BLOCK_VALUES:
+            return [self._real(stored, stored.read()).reshape(stored.shape)]
+        row = _row_shape(stored, BLOCK_VALUES // FEW) or (min(stored.shape[-1], BLOCK_VALUES),)
+        width = math.prod(row)
+        rows, height = stored.size // width, max(BLOCK_VALUES // width, FEW)
+        last = max(rows - height, 0)
+        starts = {last * at // (count - 1) for at in range(count)} if count > 1 else {last // 3}
+        runs = (stored.read(start * width, min(start + height, rows) * width) for start in sorted(starts))
+        return [self._real(stored, run).reshape(-1, *row) for run in runs]
+
+    def _rebuilt(self, stored: Stored) -> str | None:
+        reason = None
+        row = stored.shape[1:] if stored.size <= MAX_WHOLE_VALUES else _row_shape(stored, BLOCK_VALUES)
+        for slab in [stored.read()] if stored.size <= MAX_WHOLE_VALUES else stored.slabs(math.prod(row)):
+            values = self._real(stored, slab).reshape(-1, *row)
+            key = (values.shape, stored.dtype, self._step(stored), hash(values.tobytes()))
+            if key not in self._proofs:
+                found = (rebuild(values, precision) for precision in self._precisions(stored, values))
+                self._proofs[key] = next(filter(None, found), None)
+            if not (reason := self._proofs[key]):
+                return None
+        return reason
+
+
+def _row_shape(stored: Stored, most: int) -> tuple[int, ...]:
+    """As many of its last axes as hold at most so many values."""
+    return next(stored.shape[at:] for at in range(1, len(stored.shape) + 1) if math.prod(stored.shape[at:]) <= most)
+
+
+@cache
+def _are_short(data: bytes, dtype: np.dtype[np.generic], precision: Precision, odds: float) -> bool:
+    """A model repeats a few scalars thousands of times."""
+    return are_short(np.frombuffer(data, dtype), precision, odds)

@@ -1,0 +1,1 @@
+"""The role of each stored value, and the one policy that says whether it is learned."""

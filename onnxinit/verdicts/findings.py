@@ -1,0 +1,183 @@
+"""Give every stored value of a model its verdict, or one for each group of readers that disagree."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from onnxinit.constants.short import ALONE, FEW
+from onnxinit.graph import walks
+from onnxinit.graph.attributes import role_of
+from onnxinit.graph.index import index
+from onnxinit.graph.nodes import Graph, Holding, Node
+from onnxinit.graph.shapes import Shapes
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import DRAWN, Kind, Role
+from onnxinit.storage.model import Model
+from onnxinit.structure.codes import Codes, Quantization
+from onnxinit.verdicts.policy import Policy, Stated, Verdict
+from onnxinit.verdicts.uses import ONES, ZEROS, Use, find_uses
+
+BOUND = 6.0  # as in Relu6. With none, an Exp after it would overflow.
+NEUTRAL = dict.fromkeys(ZEROS, 0.0) | dict.fromkeys(ONES, 1.0) | {Role.DECAY: -1.0, Role.INDEX: 0.0}
+NEUTRAL |= {Role.FLOOR: -BOUND, Role.CEILING: BOUND}
+# Of verdicts that share a tensor, the first of these leads.
+_RANK = {role: rank for rank, role in enumerate((Role.OPAQUE, Role.WEIGHT, Role.EMBEDDING, Role.VARIANCE))}
+Statements = Callable[[Stored, Iterable[Node]], Stated | None]  # for a tensor and its readers
+
+
+@dataclass(eq=False)
+class Finding:
+    """A stored value with one verdict, and the uses that it is for. Each becomes one row of a result.
+
+    Most values have one finding. Where readers disagree, as when an exporter merged a zero bias with a fixed vector
+    of zeros, each group of them has its own, and all but the first get a copy of the tensor.
+    """
+
+    stored: Stored
+    verdict: Verdict
+    uses: list[Use]
+    copy_at: list[list[Use]] = field(default_factory=list)  # if it needs a copy: the paths to the inputs that get it
+
+    @property
+    def readers(self) -> list[Node]:
+        return list(dict.fromkeys(use.end.node for use in self.uses if use.end.node))
+
+    @property
+    def layers(self) -> list[Node]:
+        """Its readers, or for a bias that is added apart, the layers that it belongs to."""
+        apart = self.verdict.role is Role.BIAS
+        return [
+            (apart and node.facts.kind is Kind.POINTWISE and walks.layer_before(node)) or node for node in self.readers
+        ]
+
+    @property
+    def weight_use(self) -> Use:
+        """The use whose layer gives a weight its fans."""
+        return next((use for use in self.uses if use.role is self.verdict.role), self.uses[0])
+
+
+class Analysis:
+    """A model's index, and the findings on everything that it stores, in the file's order."""
+
+    def __init__(self, model: Model, statements: Statements | None = None) -> None:
+        self.graph: Graph = index(model)
+        self.shapes, self.quantization = Shapes(self.graph), Quantization(self.graph)
+        self.uses = find_uses(self.graph, self.shapes, self.quantization)
+        self._policy, self._statements = Policy(self.graph, self.shapes, self.quantization), statements
+        self._found: dict[Stored, list[Finding]] = {}
+        held = [(holding.stored, self._uses_of(holding)) for holding in self.graph.holdings]
+        # A scale is as learned as the tensor that it scales, so scales come last.
+        for stored, uses in sorted(held, key=lambda entry: any(use.role is Role.CODING for use in entry[1])):
+            self._found[stored] = self._findings(stored, uses)
+        self.findings = [finding for stored, _ in held for finding in self._found[stored]]
+
+    def finding(self, stored: Stored) -> Finding:
+        return self._found[stored][0]
+
+    def codes_of(self, finding: Finding) -> list[Codes]:
+        """The quantized tensors that a scale or a zero point belongs to."""
+        edges = ((use.end.node, use.end.slot) for use in finding.uses if use.end.node)
+        return list(dict.fromkeys(codes for edge in edges for codes in self.quantization.of_edge.get(edge, ())))
+
+    def _uses_of(self, holding: Holding) -> list[Use]:
+        uses = [use for value in holding.values for use in self.uses[value]]
+        for node, name in holding.attribute_of:
+            uses.append(Use(role_of(node.facts, name, holding.stored.size, holding.stored.is_float), node, -1))
+        return uses or [Use(Role.UNREAD, None, 0)]
+
+    def _findings(self, stored: Stored, uses: list[Use]) -> list[Finding]:
+        stated = self._statements and self._statements(stored, (use.end.node for use in uses if use.end.node))
+        verdicts = [
+            self._coding(stored, use, stated) if use.role is Role.CODING else self._policy.verdict(stored, use, stated)
+            for use in uses
+        ]
+        if len(uses) == 1:
+            return [Finding(stored, verdicts[0], uses)]
+        groups: dict[object, Finding] = {}
+        constant = stored.constant() if any(verdict.learned for verdict in verdicts) else None
+        if constant is None and (learned := next((each for each in verdicts if each.learned), None)):
+            # Exporters merge only fills by chance, so a reader that finds it short must yield to one that does not.
+            doubted = learned._replace(role=Role.DATA, evidence="assumed", layout=None)
+            verdicts = [doubted if each.evidence == "values" else each for each in verdicts]
+        any_fixed = not all(verdict.learned for verdict in verdicts)
+        for verdict, use in sorted(zip(verdicts, uses, strict=True), key=lambda pair: _rank(pair[0])):
+            needless = any_fixed and constant is not None and NEUTRAL.get(verdict.role) == constant
+            key = "fixed" if needless else _outcome(verdict, use, constant is not None, groups)
+            groups.setdefault(key, Finding(stored, verdict, [])).uses.append(use)
+        return _separate(list(groups.values()))
+
+    def _coding(self, stored: Stored, use: Use, stated: Stated | None) -> Verdict:
+        """A scale or a zero point is as learned as what it encodes."""
+        owners = self.quantization.of_edge.get((use.end.node, use.end.slot), []) if use.end.node else []
+        if not owners:  # Nothing shows what it encodes, so it is a factor like any other.
+            return self._policy.verdict(stored, Use(Role.FACTOR, use.node, use.slot), stated)
+        what = "zero point" if any(stored in codes.zero_points for codes in owners) else "scale"
+        for codes in owners:
+            if codes.tensor:
+                if codes.tensor in self._found and not self.finding(codes.tensor).verdict.learned:
+                    continue
+                return Verdict(Role.CODING, True, "place", f"the {what} of {codes.tensor.name}")
+            if codes.quantizer or not all(map(self._is_convention, codes.scales)):
+                return Verdict(Role.CODING, True, "place", f"the {what} of an activation")
+        if stored.absent:
+            return Verdict(Role.CODING, False, "place", use.where, refusal="it has no values, and is a constant")
+        return Verdict(Role.CODING, False, "place", f"the {what} of a fixed tensor or an input")
+
+    def _is_convention(self, scale: Stored) -> bool:
+        """Whether a quantized input's scale is one such as 1/255, rather than a statistic of training data."""
+        stated = self._statements and self._statements(scale, ())
+        return not stated.learned if stated else scale.size <= FEW and self._policy.constancy.is_short(scale, ALONE)
+
+
+def _rank(verdict: Verdict) -> tuple[bool, int]:
+    return verdict.learned, _RANK.get(verdict.role, len(_RANK) + (verdict.role is Role.DATA))
+
+
+def _outcome(verdict: Verdict, use: Use, constant: bool, groups: dict[object, Finding]) -> object:
+    """Readers with one outcome share a tensor."""
+    if not verdict.learned:
+        return "fixed"
+    if verdict.role is Role.DATA:  # It asks for nothing in particular.
+        return next((key for key in groups if key != "fixed"), Role.DATA)
+    if verdict.role in DRAWN:  # Layers do not share a constant weight by design: an exporter merged theirs.
+        return use.end.node if constant else Role.WEIGHT
+    return NEUTRAL.get(verdict.role, verdict.role)
+
+
+def _separate(groups: list[Finding]) -> list[Finding]:
+    """The first group keeps the tensor. Each other gets a copy, or joins the first if it cannot be given one."""
+    if len(groups) == 1:
+        return groups
+    owners: dict[tuple[int, int], set[Finding]] = {}
+    for group in groups:
+        for hop in (hop for use in group.uses for hop in use.hops()):
+            owners.setdefault(_input_key(hop), set()).add(group)
+    first, *others = groups
+    apart = [first]
+    for group in others:
+        paths = [_path_to_own_input(use, owners) for use in group.uses]
+        if all(paths):
+            group.copy_at = paths
+            apart.append(group)
+        else:
+            first.uses += group.uses
+            first.verdict = first.verdict if first.verdict.learned else group.verdict._replace(evidence="assumed")
+    return apart
+
+
+def _input_key(hop: Use) -> tuple[int, int]:
+    return id(hop.node), hop.slot
+
+
+def _path_to_own_input(use: Use, owners: dict[tuple[int, int], set[Finding]]) -> list[Use]:
+    """The hops up to the first input that only this group goes through. A function's body is all its callers'."""
+    path = []
+    for hop in use.hops():
+        node = hop.node
+        if not node or node.call or hop.slot < 0 or (node.link and node.slot is None):
+            break
+        path.append(hop)
+        if len(owners[_input_key(hop)]) == 1:
+            return path
+        if node.link:
+            break
+    return []

@@ -1,0 +1,116 @@
+"""What the place of one use says, before any value is read: the value's role, and how firmly that is a parameter's."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Node
+from onnxinit.graph.shapes import Shapes
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import DRAWN, Role, Trait
+from onnxinit.structure.layouts import Layout, layout
+from onnxinit.verdicts.uses import Use
+
+NORM_ROLES = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.SLOPE}
+MIN_TABLE = 32  # values, below which a class token or a position table may as well be anchors
+
+
+class Slot(Enum):
+    WEIGHT = auto()  # of a layer. Transforms and filters stand there too.
+    NORM = auto()  # a layer's bias, a norm's input or a slope, which hardly anything but a parameter is
+    BESIDE_LAYER = auto()  # a scale or a shift for each channel, written as arithmetic
+    LOOKED_UP = auto()  # a list from which the input picks
+    SETTING = auto()
+    OPEN = auto()  # says nothing
+
+
+class Place(NamedTuple):
+    role: Role
+    slot: Slot
+    layout: Layout | None = None
+
+
+def place_of(stored: Stored, use: Use, shapes: Shapes) -> Place:
+    role, node = use.role, use.end.node
+    if role is Role.DATA and stored.size > 1 and _is_looked_up(use):
+        return Place(role, Slot.LOOKED_UP)
+    if node is None:
+        return Place(role, Slot.OPEN)
+    if role in DRAWN:
+        value = node.input(use.end.slot) if use.end.slot >= 0 else None
+        found = layout(node, use.end.slot, shapes.nominal(value) if value else stored.shape)
+        if found:
+            return Place(role, Slot.WEIGHT if stored.size > 1 or use.is_only_moved else Slot.OPEN, found)
+        role = Role.FACTOR
+    if role in NORM_ROLES:
+        return Place(role, _of_norm_role(stored, use, node))
+    if role in (Role.ADDEND, Role.FACTOR) and use.end.slot >= 0:
+        return _in_arithmetic(stored, use, role, node)
+    if role is Role.THRESHOLD and not stored.is_vector:  # such as a weight whose signs are taken
+        role = Role.DATA
+    return Place(role, Slot.SETTING if role is Role.SETTING else Slot.OPEN)
+
+
+def _of_norm_role(stored: Stored, use: Use, node: Node) -> Slot:
+    """Such a role is also handed back through arithmetic, as to the w of `1 + w`, which is no slot of an operator."""
+    if use.end.slot < 0:
+        return Slot.OPEN if stored.is_float and not stored.shape else Slot.NORM
+    if node.facts.role(use.end.slot) not in NORM_ROLES:
+        return Slot.BESIDE_LAYER if adjoins_layer(use.end, stored.shape) else Slot.OPEN
+    return Slot.NORM if stored.size > 1 or use.is_only_moved else Slot.OPEN
+
+
+def _is_looked_up(use: Use) -> bool:
+    picks = (hop.node for hop in use.hops() if hop.node and hop.slot == 0 and hop.node.has(Trait.PICKS))
+    return any((indices := node.input(1)) and not indices.static for node in picks)
+
+
+def _in_arithmetic(stored: Stored, use: Use, role: Role, node: Node) -> Place:
+    slot = Slot.BESIDE_LAYER if adjoins_layer(use, stored.shape) else Slot.OPEN
+    if role is Role.ADDEND:
+        is_shift = stored.is_vector or ((partner := walks.affine_partner(node)) and partner.shape == stored.shape)
+        return Place(Role.BIAS, slot) if is_shift else Place(Role.DATA, Slot.OPEN)
+    if stored.size == 1:
+        return Place(role, slot)
+    if not stored.is_vector and (conv := walks.convolution_of_product(node)):
+        kernel = stored.shape[-len(conv.attribute("kernel_shape", (1, 1))) - 2 :]
+        if found := layout(conv, 1, kernel):
+            return Place(Role.WEIGHT, Slot.WEIGHT, found)
+    if use.is_only_moved and walks.is_decay_rate(node):
+        return Place(Role.DECAY, Slot.NORM)
+    return Place(Role.SCALE if walks.follows_norm(node) else role, slot)
+
+
+def adjoins_layer(use: Use, shape: tuple[int, ...]) -> bool:
+    """Whether it is a per-channel scale or shift, written as arithmetic, right after a layer or a norm."""
+    node, sizes = use.end.node, [size for size in shape if size > 1]
+    if not node or use.role not in (Role.ADDEND, Role.FACTOR) or not walks.is_affine(node) or not sizes:
+        return False
+    return walks.follows_norm(node) or (len(sizes) == 1 and walks.layer_before(node) is not None)
+
+
+def usually_holds_a_constant(node: Node) -> bool:
+    """Whether it raises to a power, or scales an attention's scores, an embedding or an input."""
+    layer = walks.layer_before(node)
+    after_lookup = layer is not None and layer.facts.layout == "table"
+    return node.has(Trait.RAISES) or after_lookup or walks.feeds_softmax(node) or walks.on_input(node)
+
+
+def may_be_constant(stored: Stored, use: Use, place: Place, is_real: bool) -> bool:
+    """Judge a tensor that has no values by its place alone."""
+    node = use.end.node
+    if place.role is Role.UNREAD or not node:
+        return False
+    if place.slot is Slot.SETTING or not is_real:
+        return True
+    if place.role is Role.EMBEDDING:  # A rotary table is multiplied in, and an embedding added or projected.
+        after = walks.downstream(node.output, walks.moves)
+        return any(len(walks.activations(reader)) == 2 and reader.has(Trait.MULTIPLIES) for reader in after)
+    if place.role is Role.WEIGHT:  # Rotary frequencies are a vector that multiplies positions.
+        return stored.is_vector and use.end.slot == 0
+    if place.slot not in (Slot.OPEN, Slot.LOOKED_UP):
+        return False
+    is_table = (
+        place.role is Role.DATA and stored.size > MIN_TABLE and (node.has(Trait.JOINS) or use.role is Role.ADDEND)
+    )
+    return not is_table or walks.feeds_softmax(node)

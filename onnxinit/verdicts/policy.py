@@ -1,0 +1,188 @@
+"""The verdict on one use of one stored value. Keeping needs evidence that bounds what the value can reveal.
+
+`Policy._decide` asks, in order: the user, the operator, and then for a few numbers or for a table, whatever can
+vouch for them. What nothing vouches for is replaced. docs/replaced.md has the same order as a table.
+"""
+
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxinit.constants.short import ALONE, FEW, LIKELY, SUPPORTED
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Graph
+from onnxinit.graph.records import Source
+from onnxinit.graph.shapes import Shapes
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import Role, Trait
+from onnxinit.records import Evidence
+from onnxinit.structure.codes import Quantization
+from onnxinit.structure.constancy import LABELS, Constancy, Proof
+from onnxinit.structure.layouts import Layout
+from onnxinit.verdicts import fresh
+from onnxinit.verdicts.places import Place, Slot, may_be_constant, place_of, usually_holds_a_constant
+from onnxinit.verdicts.uses import Use
+
+# Beyond so many, short numbers in these places are a rounded parameter, or ratios of counts. Up to it they are box
+# deviations, image statistics or a switch.
+MOST_LEVELS = {Slot.WEIGHT: 4, Slot.BESIDE_LAYER: 4, Slot.LOOKED_UP: 2}
+MANY_READERS = 4  # of one half-precision number, which trained numbers do not have by chance
+MAX_EPSILON = 1e-4
+MAX_SUMMED = 1 << 20  # values that are read to see whether they are all the same
+MAX_UNREAD_INTEGER = 64  # A larger lone one may count training steps.
+
+
+class Verdict(NamedTuple):
+    """Whether a value is learned, on what evidence, and what it is to become."""
+
+    role: Role
+    learned: bool
+    evidence: Evidence
+    reason: str
+    layout: Layout | None = None
+    refusal: str | None = None  # why it cannot be given fresh values
+
+
+class Stated(NamedTuple):
+    """What `--learned` or a stripped file says of a value."""
+
+    learned: bool
+    evidence: Evidence
+
+
+class Policy:
+    def __init__(self, graph: Graph, shapes: Shapes, quantization: Quantization) -> None:
+        self.graph, self.shapes, self.quantization = graph, shapes, quantization
+        self.constancy = Constancy(graph, quantization)
+
+    def verdict(self, stored: Stored, use: Use, stated: Stated | None) -> Verdict:
+        place, codes = place_of(stored, use, self.shapes), self.quantization.of_tensor.get(stored)
+        is_real = stored.is_float or codes is not None
+        if stored.absent and not stated and may_be_constant(stored, use, place, is_real):
+            doubt = "may be a constant"
+            return Verdict(place.role, False, "assumed", doubt, refusal=f"it has no values, and {doubt}")
+        if proof := self._decide(stored, use, place, stated):
+            role = place.role if is_real or place.role is Role.UNREAD else Role.SETTING
+            return Verdict(Role.LABEL if proof is LABELS else role, False, *proof)
+        role, refusal = fresh.role_to_fill(stored, use, place.role, codes)
+        evidence = stated.evidence if stated else self._against(stored, use, place)
+        return Verdict(role, True, evidence, use.where, place.layout, refusal)
+
+    def _decide(self, stored: Stored, use: Use, place: Place, stated: Stated | None) -> Proof | None:
+        """Return why the value is kept, or None if it is not."""
+        if not stored.size:
+            return Proof("place", "empty")
+        if stated:
+            return None if stated.learned else Proof(stated.evidence, "fixed when the model was stripped")
+        if stored.absent or place.role is Role.OPAQUE:
+            return None
+        if stored.is_text or place.role in (Role.VOCABULARY, Role.LABEL):
+            return self._words(stored, place)
+        if place.slot is Slot.NORM:
+            return self.constancy.proof(stored) if self.constancy.sources.get(stored) is Source.CODE else None
+        if stored.size > FEW:
+            return None if self._is_untrained(stored, place) else self.constancy.proof(stored)
+        if not stored.is_float and stored not in self.quantization.of_tensor:
+            return self._few_integers(stored, use, place)
+        return self._few_numbers(stored, use, place)
+
+    def _words(self, stored: Stored, place: Place) -> Proof | None:
+        """Words and categories come from the training data, unless they name the classes or merely count."""
+        if self.constancy.is_labels(stored):
+            return LABELS
+        values = stored.read()
+        if stored.is_text and stored.size == 1 and not values[0].decode(errors="replace")[:1].isalnum():
+            return Proof("values", "a marker or a separator")
+        if not stored.is_text and (np.isnan(values).all() or (len(values) > 1 and (np.diff(values) == 1).all())):
+            return Proof("values", "a count")
+        return self.constancy.proof(stored) if stored.size > FEW else None
+
+    def _few_integers(self, stored: Stored, use: Use, place: Place) -> Proof | None:
+        if place.slot is Slot.BESIDE_LAYER and stored.bits == 32:  # the bias of an integer product
+            return None
+        if place.role is Role.UNREAD and not stored.shape and MAX_UNREAD_INTEGER < stored.read()[0] < 2**31 - 1:
+            return None
+        if place.role is Role.DATA and self.constancy.is_labels(stored):
+            return LABELS
+        return Proof("place", f"a few integers: {use.where}")
+
+    def _few_numbers(self, stored: Stored, use: Use, place: Place) -> Proof | None:
+        source, node = self.constancy.sources.get(stored), use.end.node
+        if place.slot is Slot.SETTING and source is not Source.PARAMETER:
+            return Proof("place", f"a setting: {use.where}")
+        if source is Source.CODE and (not node or node.facts.known):  # A vendor's quantizer writes its scales so.
+            return Proof("exporter", "written in the model's code")
+        if self._is_untrained(stored, place):
+            return None
+        if stored.size == 1 and self._is_epsilon(stored, use):
+            return Proof("place", "an epsilon")
+        if place.slot in MOST_LEVELS and len(np.unique(stored.read())) > MOST_LEVELS[place.slot]:
+            return Proof("values", "a count") if (np.diff(stored.read()) == 1).all() else None
+        if self.constancy.is_short(stored, self._odds(stored, use, source)):
+            return Proof("values", "a short number" if stored.size == 1 else "a few short numbers")
+        return self.constancy.proof(stored) if stored.size > 2 and stored.bits > 16 else None
+
+    def _is_epsilon(self, stored: Stored, use: Use) -> bool:
+        """A tiny number that keeps a root or a logarithm off zero is a setting, however it was computed."""
+        node, guarded = use.end.node, (Trait.ROOT, Trait.NEEDS_POSITIVE)
+        if not node or not stored.is_float or not 0 < stored.read()[0] < MAX_EPSILON:
+            return False
+        return any(reader.has(*guarded) for reader in walks.downstream(node.output, walks.moves))
+
+    def _odds(self, stored: Stored, use: Use, source: Source | None) -> float:
+        """In half precision a trained number is often short by chance, so its neighbours are asked too."""
+        node = use.end.node
+        if stored.bits != 16 or not node:
+            return ALONE
+        partner = walks.affine_partner(node)
+        if source is Source.PARAMETER or (
+            partner and partner.size == 1 and not self.constancy.is_short(partner, SUPPORTED)
+        ):
+            return 0
+        if self._half_readers[stored.read().tobytes()] >= MANY_READERS:
+            return LIKELY
+        return SUPPORTED if usually_holds_a_constant(node) else ALONE
+
+    @cached_property
+    def _half_readers(self) -> Counter[bytes]:
+        readers = Counter[bytes]()
+        for stored, values, _ in self.graph.holdings:
+            if stored.size <= FEW and stored.bits == 16 and not stored.absent:
+                readers[stored.read().tobytes()] += sum(len(value.readers) for value in values)
+        return readers
+
+    def _is_untrained(self, stored: Stored, place: Place) -> bool:
+        """One value throughout a parameter's place is how it started, unless it is a weight that sums or averages."""
+        if place.slot not in (Slot.WEIGHT, Slot.BESIDE_LAYER) or self.constancy.sources.get(stored) is Source.CODE:
+            return False
+        head = stored.read(0, 2)
+        if head[0] == head[-1] and stored.size > MAX_SUMMED:
+            return self.constancy.seems_empty(stored)
+        if head[0] != head[-1] or (fill := stored.constant()) is None:
+            return False
+        sums = place.role is Role.WEIGHT and stored.is_float and (stored.is_vector or stored.shape[1] == 1)
+        return not (sums and fill)
+
+    def _against(self, stored: Stored, use: Use, place: Place) -> Evidence:
+        """Return what speaks for replacing a value that nothing vouches for."""
+        source = self.constancy.sources.get(stored)
+        if place.slot is Slot.NORM or place.role in (Role.OPAQUE, Role.VOCABULARY, Role.UNREAD) or stored.absent:
+            return "exporter" if source is Source.PARAMETER else "place"
+        if source is Source.CODE or (source is Source.BUFFER and place.slot is not Slot.BESIDE_LAYER):
+            return "assumed"
+        is_neutral = place.slot is Slot.BESIDE_LAYER and stored.constant() in (0, 1)
+        if not is_neutral and self.constancy.is_doubtful(stored):
+            return "assumed"
+        if source is Source.PARAMETER or (source is Source.STATE and stored.size > FEW and stored.is_float):
+            return "exporter"
+        return "place" if place.slot in (Slot.WEIGHT, Slot.BESIDE_LAYER) or self._is_pair(stored, use) else "assumed"
+
+    def _is_pair(self, stored: Stored, use: Use) -> bool:
+        """Whether it is one of a scale and a shift, neither short, somewhere past the input: a norm, folded."""
+        node = use.end.node
+        partner = walks.affine_partner(node) if node and not walks.on_input(node) else None
+        if not partner or partner.shape != stored.shape:
+            return False
+        return not (self.constancy.proof(partner) if partner.size > FEW else self.constancy.is_short(partner, ALONE))
