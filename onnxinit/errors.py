@@ -8,6 +8,8 @@ NAMES_SHOWN = 3
 class OnnxInitError(Exception):
     """Bad input, a failed verification or nothing to change. The message names the cause and the next step."""
 
+    result: object = None  # what had been found by then, if anything
+
 
 class CannotRunError(OnnxInitError):
     """ONNX Runtime cannot load the model here, or cannot run it on the inputs at hand."""

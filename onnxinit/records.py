@@ -60,9 +60,10 @@ class Verification:
     input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     outputs: tuple[OutputReport, ...] = ()
     warnings: tuple[str, ...] = ()
-    cpu_nodes: tuple[str, ...] | None = None  # on CUDA: the nodes that ran on the CPU all the same
-    cpu_difference: float | None = None  # on CUDA: the largest relative distance from a CPU run
+    cpu_nodes: tuple[str, ...] | None = None  # off the CPU: the nodes that ran on the CPU all the same
+    cpu_difference: float | None = None  # off the CPU: the largest relative distance from a CPU run
     zero_slope_change: float | None = None  # the largest relative distance from the source with slopes of 0
+    device_nodes: int | None = None  # off the CPU: how many nodes ran on the device
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Written:
     output: Path | None  # None for a ModelProto that was given no output
     dry_run: bool
     verification: Verification
+    data_file: Path | None = None  # the output's, if it has one
     model: ModelProto | None = field(default=None, repr=False)  # the result, if it went to no file
 
 
@@ -161,3 +163,5 @@ class Signal:
     explodes_at: str | None
     vanishes_at: str | None
     overflows_at: str | None
+    device_nodes: int | None = None  # off the CPU: how many of the probe's nodes ran on the device
+    advice: str | None = None  # what would mend a signal that goes wrong, if anything of ours does

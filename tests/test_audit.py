@@ -123,3 +123,19 @@ def test_what_a_trained_table_shares_with_a_constant_accuses_nobody():
     source = build(text, bias=tables.toeplitz(noise(3, 31)) + mask, tuned=wave + noise(16, 16) / 99, wave=wave)
     assert survivors(onnxinit.reinit(source).model, source) == []
     assert survivors(source, source) == ["bias", "tuned"]
+
+
+def test_fresh_ones_are_no_rounded_copy_of_a_scale_near_one():
+    text = "(float[2,16] x) => (float[2,16] y) { y = LayerNormalization(x, t) }"
+    source = build(text, t=1 + noise(16) / 1e4)
+    assert survivors(onnxinit.reinit(source).model, source) == []
+    assert survivors(source, source) == ["t"]
+
+
+def test_a_small_matrix_is_found_transposed_and_rescaled():
+    assert survivors(layer("v", noise(4, 6).T * 3), layer("w", noise(4, 6))) == ["w"]
+
+
+def test_an_output_that_repeats_the_input_is_no_match():
+    source = build("(float[4,8] x) => (float[4,8] y) { n = IsNaN(x)  y = Where(n, t, x) }", t=(8,))
+    assert not onnxinit.verify(onnxinit.reinit(source).model, source, require_fresh=True).audit.outputs_match

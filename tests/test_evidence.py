@@ -289,3 +289,36 @@ def test_a_fill_s_value_is_a_stored_number():
     model = build(LAYER.format("s = Shape(h)  c = ConstantOfShape(s)  y = Add(h, c)"), w=(32, 32))
     model.graph.node[3].attribute.append(helper.make_attribute("value", numpy_helper.from_array(SCALAR[None])))
     assert row(model, "c.value") == (False, "assumed")
+
+
+@pytest.mark.parametrize(
+    ("values", "kept"), [(0.5, True), (8**-0.25, True), (0.5143, False), ([0.5] * 32, True), ([[0.25], [0.5]], False)]
+)
+def test_a_recorded_parameter_stays_only_if_training_cannot_have_moved_it(values, kept):
+    assert row(dynamo(np.array(values, "f"), "net.gain")) == (kept, "values" if kept else "assumed")
+
+
+@pytest.mark.parametrize(("edges", "kept"), [([4.3, 5.1, 5.8, 6.4], False), ([1, 2, 3, 4], True)])
+def test_the_edges_of_bins_come_from_data_however_short(edges, kept):
+    text = "(float[2,1] x) => (bool[2,4] y) { y = Less(x, t) }"
+    assert row(build(text, t=np.array(edges, "f")))[0] == kept
+
+
+@pytest.mark.parametrize("size", [16, 24, 32])
+def test_a_learned_gate_of_zeros_and_ones_goes(size):
+    text = f"(float[2,{size}] x) => (float[2,{size}] y) {{ y = Mul(x, t) }}"
+    kept = [row(build(text, t=(noise(size, seed=seed) > 0).astype("f")))[0] for seed in range(50)]
+    assert sum(kept) <= 2
+
+
+def test_a_gaussian_blur_stays():
+    bell = np.exp(-((np.arange(11) - 5) ** 2) / (2 * 1.5**2))
+    kernel = np.outer(bell, bell) / bell.sum() ** 2
+    text = "(float[1,1,16,16] x) => (float[1,1,6,6] y) { y = Conv(x, t) }"
+    assert row(build(text, t=kernel.astype("f")[None, None])) == (True, "values")
+
+
+def test_a_logarithm_of_a_probability_becomes_one_again():
+    text = """(float[2,4] x) => (float[2,4] y) { p = Exp(t)  q = Sub(one, p)  l = Log(q)  m = MatMul(x, w)
+        y = Add(m, l) }"""
+    assert onnxinit.reinit(build(text, t=-abs(noise(4)), one=1.0, w=(4, 4))).verification.status == "verified"

@@ -57,11 +57,12 @@ def test_a_kill_at_any_step_leaves_the_old_model_the_new_one_or_none(tmp_path, e
 
 
 @posix
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_an_interrupt_leaves_no_staged_file(tmp_path, number):
+    number = getattr(signal, number)
     source = sparse_file_model(tmp_path / "m.onnx", 64, 4096)
     process = subprocess.Popen([*COMMAND, "reinit", source, "--kaiming"], stderr=subprocess.PIPE, text=True,
-                               preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))  # fmt: skip
+                               preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))  # fmt: skip
     while process.poll() is None and not list(tmp_path.glob(".onnxinit-*/*.data")):
         time.sleep(0.005)
     process.send_signal(number)
@@ -122,11 +123,10 @@ def test_a_read_only_folder(tmp_path):
 
 @pytest.mark.parametrize("target", ["m.onnx", "m.onnx.data"])
 @pytest.mark.parametrize("alias", [None, Path.symlink_to, Path.hardlink_to])
-@pytest.mark.parametrize("at", ["out.onnx", "out.onnx.data"])
-def test_the_source_is_refused_as_output_under_any_name(tmp_path, target, alias, at):
+def test_the_source_is_refused_as_output_under_any_name(tmp_path, target, alias):
     source = save(conv_relu(), tmp_path / "m.onnx", external=True)
     if alias:
-        alias(tmp_path / at, tmp_path / target)
+        alias(tmp_path / "out.onnx", tmp_path / target)
     before = files(tmp_path)
     with pytest.raises(onnxinit.OnnxInitError, match="would replace the source"):
         onnxinit.reinit(source, tmp_path / ("out.onnx" if alias else target))

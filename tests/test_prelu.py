@@ -127,3 +127,39 @@ def test_the_proof_fails_when_zero_slopes_change_the_function():
         m = Add(x, mask)  r = Relu(m)  n = IsNaN(r)  y = Cast<to=1>(n) }"""
     with pytest.raises(onnxinit.OnnxInitError, match="with slopes of 0"):
         onnxinit.relu_to_prelu(build(text, mask=[0, 0, 0, -np.inf]))
+
+
+def test_a_run_gives_the_rank_that_inference_cannot():
+    text = """(float[1,4,4,4] x, int64[4] s) => (float y) { c = Conv(x, w)  n = Shape(c)  z = Mul(s, zero)
+        k = Add(n, z)  p = Compress(k, all)  e = Expand(c, p)  h = Conv(e, w)  r = Relu(h)
+        y = ReduceMean<keepdims=0>(r) }"""
+    model = build(text, w=noise(*W), zero=0, all=np.ones(4, bool))
+    assert onnxinit.relu_to_prelu(model).relus[0].slope_shape == (4, 1, 1)
+
+
+def test_a_stale_declared_shape_does_not_place_the_slope():
+    model = conv_relu()
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("c", onnx.TensorProto.FLOAT, [1, 1, 6, 8]))
+    assert onnxinit.relu_to_prelu(model, verify=False).relus[0].slope_shape == (32, 1, 1)
+
+
+@pytest.mark.parametrize(("floor", "swapped"), [(0.0, False), (-1.0, True)])
+def test_a_relu_stays_if_a_clip_would_cut_off_its_slope(floor, swapped):
+    text = "(float[2,4] x) => (float[2,4] y) { a = Relu(x)  m = MatMul(a, w)  r = Relu(m)  y = Clip(r, floor, six) }"
+    assert onnxinit.relu_to_prelu(build(text, w=(4, 4), floor=floor, six=6.0)).relus[1].swapped == swapped
+
+
+def test_keras_s_spelled_out_prelu_stays_one_and_gets_the_slope():
+    text = """(float[2,4] x) => (float[2,4] y) { m = MatMul(x, w)  p = Relu(m)  n = Neg(m)  r = Relu(n)
+        t = Mul(r, minus_alpha)  y = Add(p, t) }"""
+    result = onnxinit.reinit(build(text, w=(4, 4), minus_alpha=-abs(noise(4))), prelu=True, slope=0.1)
+    assert not any(relu.swapped for relu in result.relus)
+    y, m = run(result.model, {"x": noise(2, 4)}, "y", "m")
+    np.testing.assert_allclose(y, np.where(m < 0, 0.1 * m, m), rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"only": "v"}, {"keep": "w"}, {"keep": "first"}])
+def test_reinit_swaps_only_the_relus_of_the_chosen_layers(options):
+    text = """(float[2,4] x) => (float[2,4] y) { [first] m = MatMul(x, w)  r = Relu(m)  g = Gemm(r, v)  y = Relu(g) }"""
+    result = onnxinit.reinit(build(text, w=(4, 4), v=(4, 4)), prelu=True, **options)
+    assert [relu.swapped for relu in result.relus] == [False, True]

@@ -115,7 +115,7 @@ def test_external_constants_in_branches_and_functions_run(tmp_path):
 
 
 def test_a_replaced_output_takes_its_data_file_along(tmp_path):
-    output = save(conv_relu(), tmp_path / "out.onnx", external=True)
+    output = onnxinit.reinit(conv_relu(), tmp_path / "out.onnx", external_data=True).output
     onnxinit.reinit(conv_relu(), output)
     assert list(files(tmp_path)) == ["out.onnx"]
 

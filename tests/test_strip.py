@@ -112,3 +112,10 @@ def test_traces_and_paths_go_and_the_rest_is_listed(command):
     result = command(model)
     assert b"secret" not in result.model.SerializeToString()
     assert result.scrubbed == onnxinit.Scrubbed(4, ("model metadata licence", "node metadata namespace"))
+
+
+def test_padding_that_passes_through_a_layer_is_no_missing_weight():
+    text = """(float[2,4] x) => (float[3,4] y) { z = ConstantOfShape(s)  p = MatMul(z, w)  m = MatMul(x, w)
+        y = Concat<axis=0>(p, m) }"""
+    model = build(text, s=[1, 4], w=(4, 4))
+    assert onnxinit.reinit(model).model.graph.node == model.graph.node

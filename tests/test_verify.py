@@ -1,18 +1,12 @@
 """Verification tells our faults from the source's, makes up inputs that work, and audits other tools' files."""
 
-import ctypes
-
 import numpy as np
-import onnx
 import pytest
-from helpers import BFLOAT16, arrays, build, conv_relu, files, noise, save, stack, trained
+from helpers import BFLOAT16, arrays, build, conv_relu, files, save, stack, trained
 from onnx import numpy_helper
 
 import onnxinit
 from onnxinit import OnnxInitError
-from onnxinit.runtime.session import choose_gpu
-
-cuda = pytest.mark.skipif(choose_gpu("auto") is None, reason="needs a GPU")
 
 
 def test_a_non_finite_output_fails_names_the_layer_and_writes_nothing(tmp_path):
@@ -129,7 +123,8 @@ def test_given_inputs_and_shapes(tmp_path):
         ({"input_shapes": {"x": (1, 3, 8, 10)}}, r"has the shape \[1, 16, 8, 10\]"),
         ({"inputs": {"x": "absent.npy"}}, "Cannot read the input"),
         ({"inputs": {"x": __file__}}, "no plain NumPy array"),
-        ({"device": "tpu"}, "no device 'tpu'"),
+        ({"device": "tpu"}, "'tpu' is not usable: this ONNX Runtime has only .*cpu"),
+        ({"device": "cuda:first"}, "is no device"),
     ],
 )
 def test_bad_running_options(options, cause):
@@ -175,49 +170,3 @@ def test_audit_finds_a_scalar_and_a_changed_interface():
     result = onnxinit.verify(build(text.format("N", "N"), s=()), build(text.format(4, 4), s=()))
     assert [each.name for each in result.audit.survivors] == ["s"]
     assert result.audit.interface_changes[0] == "input 'x' was float32[4] and is float32[N]"
-
-
-@pytest.mark.skipif(choose_gpu("auto") is not None, reason="needs a machine without a GPU")
-def test_without_a_gpu_auto_is_the_cpu_and_cuda_is_an_error(capfd):
-    assert onnxinit.verify(conv_relu()).verification.provider == "CPUExecutionProvider"
-    with pytest.raises(OnnxInitError, match=r"CUDA is not usable: .*--device cpu"):
-        onnxinit.verify(conv_relu(), device="cuda")
-    assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.skipif(choose_gpu("auto") is not None, reason="needs a machine without a GPU")
-def test_a_driver_alone_is_not_taken_for_a_working_gpu(monkeypatch, capfd):
-    real = ctypes.CDLL
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: None if name in ("libcuda.so.1", "nvcuda.dll") else real(name))
-    with pytest.raises(OnnxInitError, match=r"CUDA is not usable: .*(`cuda` extra|CPU-only package)"):
-        onnxinit.verify(conv_relu(), device="cuda:7")
-    assert not capfd.readouterr().out  # ONNX Runtime's default logger, on standard error, is the caller's.
-
-
-@cuda
-def test_cuda_runs_every_rewrite():
-    for command in (onnxinit.reinit, onnxinit.relu_to_prelu, onnxinit.strip):
-        assert command(conv_relu(), device="cuda").verification.provider == "CUDAExecutionProvider"
-    assert onnxinit.signal(conv_relu(), device="cuda:0").provider == "CUDAExecutionProvider"
-
-
-@cuda
-def test_cuda_matches_the_cpu_and_names_the_nodes_left_there():
-    text = "(float[8,512] x) => (float[8,512] y) { m = MatMul(x, w)  [odd] y = ai.onnx.ml.Binarizer(m) }"
-    assert any(
-        "Binarizer" in node
-        for node in onnxinit.verify(build(text, w=noise(512, 512)), device="cuda").verification.cpu_nodes
-    )
-    found = onnxinit.verify(stack(4, 512), device="cuda").verification
-    assert found.cpu_nodes == () and found.cpu_difference < 1e-5
-
-
-@cuda
-def test_cuda_runs_bfloat16():
-    assert onnxinit.reinit(stack(2, kind="bfloat16", dtype=BFLOAT16), device="cuda").verification.status == "verified"
-
-
-@cuda
-def test_a_gpu_that_is_not_there_is_an_error():
-    with pytest.raises(OnnxInitError, match="CUDA is not usable"):
-        onnxinit.verify(onnx.ModelProto(), device="cuda:99")

@@ -50,11 +50,11 @@ class Tensor(NamedTuple):
         return np.array([self.read(at, at + int(np.ptp(columns)) + 1)[columns - columns[0]] for at in starts])
 
     def first_lines(self) -> list[Array]:
-        """Its first values, and the first row and column of its corner."""
+        """Its first values, those of its transpose, and the first row and column of its corner."""
         if self.stored.is_vector:
             return [self.read(0, LINE_VALUES)]
         corner = self.corner(last=False)
-        return [self.read(0, LINE_VALUES), corner[0].copy(), corner[:, 0].copy()]
+        return [self.read(0, LINE_VALUES), corner.T.flat[:LINE_VALUES], corner[0].copy(), corner[:, 0].copy()]
 
     def searched_lines(self) -> "Lines":
         first = self.corner(last=False)

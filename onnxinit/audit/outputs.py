@@ -8,9 +8,10 @@ MAX_CHANGE = 0.01  # of the outputs' spread. Half precision stays within it.
 MIN_DISTINCT = 4  # Fewer values can match by chance, or by saturating.
 
 
-def outputs_match(pairs: list[tuple[Array | None, Array | None]]) -> bool:
-    """Each pair has the floats of one output, the model's and the source's."""
-    floats = [(new, old) for new, old in pairs if old is not None]
+def outputs_match(pairs: list[tuple[Array | None, Array | None]], inputs: list[Array | None]) -> bool:
+    """Each pair has the floats of one output, the model's and the source's. One that repeats an input says nothing."""
+    given = [each for each in inputs if each is not None]
+    floats = [(new, old) for new, old in pairs if old is not None and not any(np.array_equal(old, x) for x in given)]
     if not floats or sum(len(np.unique(old)) for _, old in floats) < MIN_DISTINCT:
         return False
     return all(

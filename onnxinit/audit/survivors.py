@@ -51,6 +51,8 @@ class Search:
         quantization = Quantization(subject)
         constancy = Constancy(subject, quantization)
         others = [stored for stored, *_ in subject.holdings if stored.size and not stored.absent]
+        # A start of ones or zeros is what values near it round to, and no copy of them.
+        others = [other for other in others if other.size <= FEW or other.constant() not in (0, 1)]
         for stored, other in find_copies(self._missing(where), others):
             where[stored] = f"the tensor {other.name}"
         coded = self._quantization.of_tensor | quantization.of_tensor

@@ -1,13 +1,12 @@
-"""Stop promptly on Ctrl-C or SIGTERM, and leave no temporary folder, even in the middle of a native call."""
+"""Stop promptly on Ctrl-C, SIGTERM or SIGHUP, and leave no temporary folder, even in the middle of a native call."""
 
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from onnxinit.storage.scratch import remove_all
 
@@ -16,7 +15,7 @@ GRACE_SECONDS = 0.3  # for the main thread to unwind by itself
 
 @contextmanager
 def prompt() -> Iterator[None]:
-    """Python handles a signal only between bytecodes, and ONNX Runtime or LAPACK can take minutes to return."""
+    """Python handles a signal only between bytecodes, and LAPACK can take minutes to return."""
     reader, writer = socket.socketpair()
     writer.setblocking(False)
 
@@ -24,10 +23,13 @@ def prompt() -> Iterator[None]:
         if reader.recv(1):
             time.sleep(GRACE_SECONDS)
             remove_all()
-            sys.stderr.write("\x1b[?25h" * sys.stderr.isatty() + "\nAborted!\n")  # A progress bar hides the cursor.
+            with suppress(OSError):  # After SIGHUP the terminal is gone. Otherwise a progress bar hid its cursor.
+                os.write(2, b"\x1b[?25h" * os.isatty(2) + b"\nAborted!\n")
             os._exit(1)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):  # Windows has no SIGHUP.
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     signal.set_wakeup_fd(writer.fileno())
     threading.Thread(target=watch, daemon=True).start()
     try:

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import onnxinit
-from onnxinit.cli import interrupts, options
+from onnxinit.cli import interrupts, options, streams
 from onnxinit.errors import OnnxInitError
-from onnxinit.runtime import process
 
 if TYPE_CHECKING:
     from onnxinit.records import Verification
@@ -28,13 +27,21 @@ SETTINGS = {
 
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        """Every failure becomes one line. Under --json it is on standard output too, with any results."""
+        as_json = "--json" in map(str.lower, ctx.args)
         try:
             return super().invoke(ctx)
-        except (OnnxInitError, MemoryError) as error:
-            from onnxinit.cli.text import plain
+        except (OnnxInitError, MemoryError, click.UsageError) as error:
+            from onnxinit.cli import text
 
-            message = str(error) if isinstance(error, OnnxInitError) else "Out of memory. Try a smaller --input-shape."
-            raise click.ClickException(plain(message)) from error
+            is_usage = isinstance(error, click.UsageError)
+            message = error.format_message() if isinstance(error, click.UsageError) else str(error)
+            message = "Out of memory. Try a smaller --input-shape." if isinstance(error, MemoryError) else message
+            if as_json:
+                click.echo(text.to_json(getattr(error, "result", None), error=message))
+            if is_usage:
+                raise
+            raise click.ClickException(text.plain(message)) from error
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
@@ -84,6 +91,7 @@ def reinit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
       onnxinit reinit model.onnx --kaiming --calibrate -o healthy.onnx
       onnxinit reinit model.onnx --only 'classifier*'
     """
+    _start_runtime(arguments)
     with _progress(quiet) as progress:
         result = onnxinit.reinit(**arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
@@ -106,6 +114,7 @@ def relu_to_prelu(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -
       onnxinit relu-to-prelu model.onnx
       onnxinit relu-to-prelu model.onnx --slope 0    # keeps a trained model's function
     """
+    _start_runtime(arguments)
     with _progress(quiet) as progress:
         result = onnxinit.relu_to_prelu(**arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
@@ -126,6 +135,7 @@ def strip(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
       onnxinit strip model.onnx
       onnxinit reinit model.stripped.onnx --kaiming
     """
+    _start_runtime(arguments)
     with _progress(quiet) as progress:
         result = onnxinit.strip(**arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
@@ -153,24 +163,24 @@ def inspect(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None
 @options.model
 @click.option("--against", type=options.PATH, metavar="SOURCE", help="Compare it with the model that it was made from.")
 @options.flag("--require-fresh", help="Exit 1 if anything learned by SOURCE survives.")
+@click.option("--tolerance", type=float, metavar="X", help="Exit 1 past this relative change from SOURCE or the CPU.")
 @options.running
 @options.printing
-def verify(as_json: bool, quiet: bool, verbose: bool, require_fresh: bool, **arguments: Any) -> None:
+def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     """Check a model and run it.
 
     \b
     Examples:
       onnxinit verify model.onnx --device cuda
+      onnxinit verify int8.onnx --against float.onnx --tolerance 0.05
       onnxinit verify shared.onnx --against trained.onnx --require-fresh
     """
-    from onnxinit.pipeline.verify import require_freshness
-
-    if require_fresh and not arguments["against"]:
+    if arguments["require_fresh"] and not arguments["against"]:
         raise click.UsageError("--require-fresh needs --against SOURCE.")
-    result = onnxinit.verify(**arguments)
+    _start_runtime(arguments)
+    with _printing_partial_results(as_json, quiet, verbose):
+        result = onnxinit.verify(**arguments)
     _print(result, as_json, quiet, verbose)
-    if require_fresh and result.audit:
-        require_freshness(result.audit)
     _exit_if_unverified(result.verification)
 
 
@@ -189,14 +199,45 @@ def signal(
       onnxinit signal model.reinit.onnx
       onnxinit signal xavier.onnx kaiming.onnx calibrated.onnx --plot signal.png
     """
+    _start_runtime(arguments)
     from onnxinit.cli import plots
 
     if plot:
-        plots.require_possible(plot, models)
-    results = [onnxinit.signal(model, **arguments) for model in models]
-    if plot:
-        plots.save(results, plot)
+        plots.require_possible(plot, models, arguments["inputs"])
+    results, problems = [], []
+    for model in models:
+        try:
+            results.append(onnxinit.signal(model, **arguments))
+        except OnnxInitError as error:
+            problems.append(str(error) if len(models) == 1 else f"{model}: {error}")
+    with _printing_partial_results(as_json, quiet, verbose):
+        try:
+            if plot and results:
+                plots.save(results, plot)
+            if problems:
+                raise OnnxInitError(" ".join(problems))
+        except OnnxInitError as error:
+            error.result = results or None
+            raise
     _print(results, as_json, quiet, verbose)
+
+
+def _start_runtime(arguments: dict[str, Any]) -> None:
+    """Have ONNX Runtime's process start while this one imports the library."""
+    if arguments.get("verify", True) and not arguments.get("dry_run"):
+        from onnxinit.runtime.child import worker
+
+        worker()
+
+
+@contextmanager
+def _printing_partial_results(as_json: bool, quiet: bool, verbose: bool) -> Iterator[None]:
+    try:
+        yield
+    except OnnxInitError as error:
+        if error.result and not as_json:
+            _print(error.result, False, quiet, verbose)
+        raise
 
 
 def _print(result: object, as_json: bool, quiet: bool, verbose: bool) -> None:
@@ -218,7 +259,7 @@ def _exit_if_unverified(verification: "Verification") -> None:
 
 @contextmanager
 def _progress(quiet: bool) -> Iterator[Any]:
-    if quiet or not sys.stderr.isatty():
+    if quiet or not (sys.stderr and sys.stderr.isatty()):
         yield None
     else:
         from onnxinit.cli.progress import bar
@@ -229,12 +270,13 @@ def _progress(quiet: bool) -> Iterator[Any]:
 
 def run() -> None:
     """The console script. It has the process to itself, so it may tune it."""
-    process.claim()
     gc.disable()  # The index of a large graph is millions of live objects, and nothing else is garbage.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin on the writer's cores.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    streams.reserve_stdout()
     try:
         with interrupts.prompt():
             main()
+    except OSError as error:  # The library explains its own, so this is one of printing.
+        streams.give_up(error)
     finally:
         gc.freeze()  # Otherwise the interpreter walks all those objects on its way out.

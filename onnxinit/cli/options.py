@@ -1,5 +1,6 @@
 """The options that commands share, and the forms in which people type them."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ import click
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, FACTOR_TYPES, FAN_RULES, RND_TYPES, SCHEMES, spelled
 from onnxinit.errors import OnnxInitError
+from onnxinit.runtime.devices import parse_device
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _SHAPE = re.compile(r"(?:(.*)[:=])?\s*[\[(]?\s*((?:\d+(?:\s*[,xX×\s]\s*\d+)*)?)[\s,]*[\])]?", re.DOTALL)  # noqa: RUF001
@@ -34,8 +36,10 @@ class Word(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
 
 def _device(ctx: click.Context, param: click.Parameter, text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.strip(), re.IGNORECASE):
-        raise click.BadParameter(f"{text!r} is not auto, cpu, cuda or cuda:N.")
+    try:
+        parse_device(text)
+    except OnnxInitError as error:
+        raise click.BadParameter(str(error)) from error
     return text
 
 
@@ -52,7 +56,7 @@ def _inputs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) 
     inputs: dict[str, Any] = {}
     for text in texts:
         name, separator, value = text.partition("=") if "=" in text else text.rpartition(":")
-        if not separator or (text.lower().endswith((".npy", ".npz")) and Path(text).exists()):
+        if not separator or os.path.exists(text):  # noqa: PTH110 - Path.exists raises on a long list of numbers
             name, value = "", text
         words = [word.lower() for word in re.split(r"[,\s]+", value.strip("[]() ")) if word]
         try:
@@ -121,11 +125,12 @@ tensors = _group(
     flag("--without-data", help="Do without a data file that is missing."),
 )
 running = _group(
-    click.option("--device", default="auto", metavar="auto|cuda|cuda:N|cpu", callback=_device, help="Where to run it."),
+    click.option("--device", default="auto", metavar="NAME[:N]", callback=_device,
+                 help="auto, cpu, or any installed provider: cuda, tensorrt, webgpu..."),
     click.option("--input-shape", "input_shapes", multiple=True, metavar="x:1,3,224,224", callback=_shapes,
                  help="The shape of a made-up input."),
     click.option("--input", "inputs", multiple=True, metavar="x=data.npy|sr=16000|all.npz", callback=_inputs,
-                 help="A real input."),
+                 help="A real input, or a test_data_set folder."),
 )  # fmt: skip
 writing = _group(
     click.option(

@@ -3,12 +3,14 @@
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from onnxinit.cli.text import plain
 from onnxinit.errors import OnnxInitError
 from onnxinit.records import Signal
+from onnxinit.runtime.given import Inputs, input_files
 from onnxinit.runtime.signal import EXPLODED_RMS, VANISHED_RMS
 from onnxinit.storage.load import load
 from onnxinit.storage.paths import require_replaceable
@@ -17,12 +19,16 @@ from onnxinit.storage.stage import staging
 FORMATS = ("png", "svg")
 
 
-def require_possible(path: Path, models: Sequence[Path]) -> None:
+def require_possible(path: Path, models: Sequence[Path], inputs: Inputs) -> None:
     if path.suffix[1:].lower() not in FORMATS:
         raise OnnxInitError(f"Cannot plot to '{path}'. End its name with .png or .svg.")
     if not find_spec("matplotlib"):
         raise OnnxInitError("--plot needs matplotlib. Run `pip install matplotlib`, or install the `plot` extra.")
-    require_replaceable(path, [file for model in models for file in load(model).files])
+    protected = [*filter(Path.exists, models), *input_files(inputs)]
+    for model in models:
+        with suppress(OnnxInitError):  # A bad file is named when its turn comes.
+            protected += load(model).files
+    require_replaceable(path, protected)
 
 
 def save(signals: Sequence[Signal], path: Path) -> None:
@@ -32,7 +38,7 @@ def save(signals: Sequence[Signal], path: Path) -> None:
 
     names = [signal.source.name if signal.source else "model" for signal in signals]
     labels = names if len(set(names)) == len(names) else [str(signal.source) for signal in signals]
-    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings(), staging(path, []) as staged:
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings(), staging(path, []) as stage:
         warnings.filterwarnings("ignore", "Glyph")  # A name may have characters that the font lacks.
         figure = Figure(figsize=(8, 4.5), layout="constrained")
         axes = figure.subplots()
@@ -48,4 +54,4 @@ def save(signals: Sequence[Signal], path: Path) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         for entry in axes.legend(curves, [f" {plain(label)}" for label in labels]).get_texts():
             entry.set_parse_math(False)
-        figure.savefig(staged, format=path.suffix[1:].lower(), dpi=130)
+        figure.savefig(stage.path, format=path.suffix[1:].lower(), dpi=130)

@@ -9,6 +9,7 @@ from functools import singledispatch
 from onnxinit import records
 from onnxinit.cli.text import Table, counted, number
 from onnxinit.draw.rules import Rule
+from onnxinit.storage.paths import data_path
 
 Blocks = Iterator[str | Table]
 
@@ -49,7 +50,8 @@ def _signals(result: list[records.Signal], verbose: bool) -> Blocks:
     for position, signal in enumerate(result):
         inputs = " ".join(f"{name}:{_shape(shape)}" for name, shape in signal.input_shapes.items())
         yield from [""] * bool(position)
-        yield f"{signal.source} on {signal.provider}, with {inputs}"
+        nodes = "" if signal.device_nodes is None else f" ({counted(signal.device_nodes, 'node')} of the probe)"
+        yield f"{signal.source} on {signal.provider}{nodes}, with {inputs}"
         rows = [
             (layer.name, layer.op_type, number(layer.rms) or "not run", number(layer.peak),
              "" if layer.dead is None else f"{layer.dead:.0%}", _bar(layer.rms))
@@ -66,10 +68,10 @@ def _signals(result: list[records.Signal], verbose: bool) -> Blocks:
             "leaves its type's range": signal.overflows_at,
         }
         yield from (f"The signal first {fault} at {name}." for fault, name in faults.items() if name)
-        healthy = not any(faults.values())
-        yield (
-            "The signal neither explodes nor vanishes." if healthy else "`reinit --calibrate` scales each layer to fit."
-        )
+        if not any(faults.values()):
+            yield "The signal neither explodes nor vanishes."
+        elif signal.advice:
+            yield f"{signal.advice}."
 
 
 def _bar(rms: float | None) -> str:
@@ -138,7 +140,8 @@ def _inspect(result: records.Inspection, verbose: bool) -> Blocks:
 
 @summarize.register
 def _verify(result: records.VerifyResult, verbose: bool) -> Blocks:
-    yield from _verification(result.verification, verbose)
+    if result.verification.status != "skipped":  # as it is in the partial result of a failure
+        yield from _verification(result.verification, verbose)
     if audit := result.audit:
         yield from _lines("Interface", audit.interface_changes or ["the same as the source's"], verbose)
         yield _line("Survivors", f"{len(audit.survivors)} of {counted(audit.learned_tensors, 'learned tensor')}")
@@ -225,6 +228,8 @@ def _scrubbed(scrubbed: records.Scrubbed) -> Iterator[str]:
 
 def _written(result: records.Written, verbose: bool, what: str = "") -> Iterator[str]:
     yield _line("Dry run", f"would write {result.output}") if result.dry_run else _line("Wrote", str(result.output))
+    if result.output and result.data_file and result.data_file != (usual := data_path(result.output)):
+        yield _line("Data", f"in {result.data_file.name}, since {usual.name} was not onnxinit's to replace")
     if not result.dry_run:
         yield from _verification(result.verification, verbose, what)
 
@@ -237,10 +242,11 @@ def _verification(found: records.Verification, verbose: bool, what: str = "") ->
     shown = inputs if verbose else inputs[: ITEMS_SHOWN - 1] + ["..."] * (len(inputs) >= ITEMS_SHOWN)
     yield _line("Verified", f"{what}on {found.provider}, with {' '.join(shown) or 'no inputs'}")
     yield from _lines("Output", [_output(output) for output in found.outputs], verbose)
-    if found.cpu_nodes is not None:
-        yield from _lines("On the CPU", found.cpu_nodes or ["no node"], verbose)
-        difference = "it does not run there" if found.cpu_difference is None else number(found.cpu_difference)
-        yield _line("CUDA - CPU", f"relative distance, TF32 off: {difference}")
+    if found.device_nodes is not None and found.cpu_nodes is not None:
+        yield _line("Nodes", f"{found.device_nodes:,} on the device, {len(found.cpu_nodes):,} on the CPU")
+        yield from _lines("On the CPU", found.cpu_nodes, verbose)
+    if found.cpu_difference is not None:
+        yield _line("From CPU", f"the outputs are {number(found.cpu_difference)} away, relative to their size")
     yield from _lines("Warning", found.warnings, True)
 
 

@@ -29,7 +29,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def show(blocks: Iterable[str | Table]) -> None:
-    click.echo("\n".join(plain(block) if isinstance(block, str) else _render(block) for block in blocks))
+    if lines := [plain(block) if isinstance(block, str) else _render(block) for block in blocks]:
+        click.echo("\n".join(lines))
 
 
 def _render(table: Table) -> str:
@@ -48,8 +49,11 @@ def _render(table: Table) -> str:
     return "\n".join([click.style(head, bold=True) if sys.stdout.isatty() else head, *lines, ""])
 
 
-def to_json(result: object) -> str:
-    return json.dumps(_plain_data(result), allow_nan=False)
+def to_json(result: object, error: str | None = None) -> str:
+    data = _plain_data(result)
+    if error is not None:
+        data = {"error": error} | ({"results": data} if isinstance(data, list) else data or {})
+    return json.dumps(data, allow_nan=False)
 
 
 def _plain_data(value: Any) -> Any:

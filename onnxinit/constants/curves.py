@@ -10,6 +10,7 @@ MIN_RUN = 3  # Any two numbers are a progression.
 MAX_RUNS = 3  # Long-context rotary frequencies have one run as it was, a blend, and one run divided by a factor.
 COMPUTED = 8 * SINGLE_EPS  # what a power or a cosine can be off by when computed in float32
 MAX_COSINES = 5  # a flat-top window's
+MIN_TAPER = 0.5  # of its peak, by which a window falls. A few cosines fit any trained scale near 1.
 SHAPE_DIGITS = 2  # Half precision tells no more of a base or of a window's weights, so these always pass.
 MAX_UNTOLD, MAX_BASE = 8, 1e9  # times the frequencies that can be told, and the largest base of rotary ones
 MAX_ERROR = 0.25  # of a run's step. Where rounding is coarser, any slow drift would fit.
@@ -75,7 +76,7 @@ def is_window(values: Array, error: Array) -> bool:
     """Whether it is a sum of a few cosines with short weights, as Hann's and Hamming's are, or the root of one."""
     peak = abs(values).max()
     inside = np.flatnonzero(abs(values) > SINGLE_EPS * peak)
-    if len(inside) < 2 * MAX_COSINES:
+    if len(inside) < 2 * MAX_COSINES or np.ptp(values) < MIN_TAPER * peak:
         return False
     body = slice(inside[0], inside[-1] + 1)
     values, errors, size = values[body] / peak, error[body] / peak + COMPUTED, body.stop - body.start
@@ -94,3 +95,16 @@ def is_window(values: Array, error: Array) -> bool:
                 if is_plain and shares[1] and is_short(heights, noise * heights, SUPPORTED).any():
                     return True
     return False
+
+
+def is_bell(values: Array, error: Array) -> bool:
+    """Whether it is a Gaussian about its middle, with a short deviation and a height or a sum of 1."""
+    squares = (np.arange(len(values)) - (len(values) - 1) / 2) ** 2
+    slack = error / values + COMPUTED
+    if len(values) < MIN_RUN or values.min() <= 0 or min(abs(values.max() - 1), abs(values.sum() - 1)) > slack.max():
+        return False
+    drop, span = math.log(values.max() / values[0]), squares[0] - squares.min()
+    doubt = 2 * slack.max() * (1 + drop)
+    fits = abs(np.log(values.max() / values) - drop * (squares - squares.min()) / span) <= 2 * doubt
+    deviation = np.sqrt(np.float64(span) / (2 * drop))
+    return bool(doubt < MAX_ERROR * drop and fits.all() and is_short(deviation, deviation * doubt / drop, SUPPORTED))

@@ -57,14 +57,17 @@ def is_noise(values: Array, precision: Precision) -> bool:
 
 
 def hints_at_formula(values: Array, precision: Precision) -> bool:
-    """Whether many values are short, or recur as a symmetric filter's do, in a type too fine for chance."""
+    """Whether it is mirrored or tiled, or many values are short or recur in a type too fine for chance."""
     sizes = abs(without_broadcast(values)).astype(np.float64).ravel()
     sizes = sizes[sizes != 0]
     levels = np.unique(sizes)
     sample = levels[:: len(levels) // SMALL + 1]
     are_short = np.count_nonzero(chance(sample, precision.error(sample)) <= ALONE) > MIN_SHARE * len(sample)
     recur = precision.eps <= SINGLE_EPS and FEW < len(levels) <= (1 - MIN_SHARE) * len(sizes)
-    return bool(recur or are_short)
+    table = without_broadcast(values)
+    is_square = table.ndim == 2 and len(table) == table.shape[1]
+    mirrors = np.array_equal(table, np.flip(table)) or (is_square and np.array_equal(table, table.T))
+    return bool(recur or are_short or (len(levels) > 2 and (mirrors or table.size < values.size)))
 
 
 def _size_once(table: Array, levels: int) -> int:

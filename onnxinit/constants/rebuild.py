@@ -11,9 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxinit.constants.curves import COMPUTED, is_progression, is_window
+from onnxinit.constants.curves import COMPUTED, is_bell, is_progression, is_window
 from onnxinit.constants.patterns import MAX_LOOSE, MAX_SHARE_LEFT, count_numbers
-from onnxinit.constants.short import ALONE, FEW, LIKELY, MAX_WHOLE, SUPPORTED, Array, Precision, chance, is_short
+from onnxinit.constants.short import (
+    ALONE,
+    FEW,
+    LIKELY,
+    MAX_WHOLE,
+    SINGLE_EPS,
+    SUPPORTED,
+    Array,
+    Precision,
+    chance,
+    is_short,
+)
 from onnxinit.constants.waves import is_filter_bank, is_wave_table
 
 MAX_LUCK = 1e-5  # the odds that we accept of a trained table passing
@@ -76,12 +87,22 @@ def _may_be_luck(table: Array, precision: Precision, recipe: Recipe) -> bool:
         return False
     levels, counts = np.unique(table, return_counts=True)
     order_bits = float(-(counts * np.log2(counts / table.size)).sum())
-    if recipe.numbers > max(MAX_LOOSE, order_bits / NUMBER_BITS):
+    if recipe.numbers > max(_loose_numbers(table, len(levels)), order_bits / NUMBER_BITS):
         return True
     is_mask = precision.eps < ALONE and ((levels == 0) | (levels == 1) | (levels <= -MASK_DEPTH)).all()
+    is_mask &= precision.eps <= SINGLE_EPS or np.count_nonzero(table) > 1  # One value rounds to 1 by chance.
     sizes = np.unique(abs(levels[levels != 0]))[:FEW]
     luck = chance(sizes, precision.error(sizes)).prod() * 2.0 ** min(0, NUMBER_BITS * recipe.numbers - order_bits)
     return not (precision.is_exact or is_mask) and luck > MAX_LUCK
+
+
+def _loose_numbers(table: Array, levels: int) -> float:
+    """How many may show no pattern. A list or a mask has fewer ways to show one than a small filter has."""
+    if table.ndim > 1 and levels > 2:
+        return MAX_LOOSE
+    if table.ndim == 1 and levels == 2:
+        return MAX_PARTS
+    return min(max(table.size / MAX_PARTS, MAX_PARTS), MAX_LOOSE)
 
 
 def _recipe(table: Array, precision: Precision, splits: int) -> Recipe | None:
@@ -125,7 +146,7 @@ def _formula(table: Array, precision: Precision) -> Recipe | None:
         body = np.trim_zeros(table, "b")
         if len(body) and is_progression(body, precision.error(body)):
             return Recipe("a progression", FORMULA_NUMBERS)
-        if is_window(table, precision.error(table)):
+        if is_window(table, precision.error(table)) or is_bell(table, precision.error(table)):
             return Recipe("a window", FORMULA_NUMBERS)
         return Recipe("a sinusoid", FORMULA_NUMBERS) if is_wave_table(table[:, None], precision) else None
     for axis in sorted({0, table.ndim - 2, table.ndim - 1}):
@@ -162,8 +183,8 @@ def _pattern(table: Array, precision: Precision) -> Recipe | None:
         codes, extra = np.searchsorted(levels, table), 1
     else:
         return None
-    fits_a_formula = table.size * math.log2(len(levels)) <= FORMULA_NUMBERS * NUMBER_BITS  # as Haar's signs do
-    count = FORMULA_NUMBERS if fits_a_formula else count_numbers(codes)
+    is_tiny_filter = table.ndim > 2 and table.size * math.log2(len(levels)) <= FORMULA_NUMBERS * NUMBER_BITS
+    count = FORMULA_NUMBERS if is_tiny_filter else count_numbers(codes)
     if count is None or count > MAX_SHARE_LEFT * table.size:
         return None
     return Recipe("a mask" if len(levels) == 2 else "a regular grid", count + extra)
@@ -191,9 +212,9 @@ def _product(table: Array, precision: Precision) -> Recipe | None:
         left, right = matrix[:, column], matrix[row]
         parts = (slice(None, None, len(matrix) // FEW + 1), slice(None))  # A few rows first, which is quick.
         if all(_near(np.outer(left[rows] / left[row], right), matrix[rows], precision) for rows in parts):
-            ends = _ends(table)
+            ends, sums_to_one = _ends(table), abs(table.sum() - 1) <= (COMPUTED + precision.eps) * abs(table).sum()
             factors = [_factor(left.reshape(blocks), precision), _factor(right.reshape(inner), precision)]
-            if None not in factors and is_short(ends, precision.error(ends), SUPPORTED).any():
+            if None not in factors and (sums_to_one or is_short(ends, precision.error(ends), SUPPORTED).any()):
                 return Recipe("a product of short factors", sum(recipe.numbers for recipe in factors if recipe))
     return None
 

@@ -1,14 +1,16 @@
 """The types and shapes of values: inferred by onnx when first needed, and estimated for stored ones when it cannot."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 
-from onnx import GraphProto, TypeProto, shape_inference
+from onnx import GraphProto, TypeProto, ValueInfoProto, shape_inference
 from onnx.checker import ValidationError
 
 from onnxinit.graph.flat import Flattener
 from onnxinit.graph.nodes import Graph, Node, Value
+from onnxinit.graph.stored import is_float
 from onnxinit.ops.facts import Kind, Trait
 from onnxinit.storage.tensors import bodies
 
@@ -25,17 +27,27 @@ class _Described(Flattener):
                 self.describe(value, into.value_info.add())
 
 
+class _Undeclared(Flattener):
+    """Keeps only the shapes of the main graph's inputs, since any other may be stale."""
+
+    def describe(self, value: Value, info: ValueInfoProto) -> None:
+        super().describe(value, info)
+        if value.producer and info.type.HasField("tensor_type"):
+            info.type.tensor_type.ClearField("shape")
+
+
 class Shapes:
     """Answers for one index. Inference runs once, and only if a question needs it."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, observed: Mapping[Value, Shape] | None = None) -> None:
+        """With `observed`, the shapes that a run has shown stand in for those that the exporter declared."""
+        self.graph, self._observed = graph, observed
         self._nominal: dict[Value, tuple[int, ...]] = {}
         self.guessed: set[Value] = set()  # those whose nominal shape may not be their real one
 
     @cached_property
     def _types(self) -> dict[str, TypeProto]:
-        flat = _Described(self.graph).build()
+        flat = (_Described if self._observed is None else _Undeclared)(self.graph).build()
         with suppress(shape_inference.InferenceError, ValidationError, ValueError):  # The declared types remain.
             flat = shape_inference.infer_shapes(flat, data_prop=True)
         graphs = [body for body, _ in bodies(flat) if isinstance(body, GraphProto)]
@@ -47,9 +59,20 @@ class Shapes:
             return value.stored.data_type
         return self._types[value.name].tensor_type.elem_type if value.name in self._types else 0
 
+    def data_types(self) -> dict[Value, int]:
+        """Those of all computed values. After an unknown operator, one most likely has the type of its float input."""
+        types: dict[Value, int] = {}
+        for node in self.graph.nodes:
+            given = (types.get(value) or self.data_type(value) for value in node.inputs if value)
+            fallback = next(filter(is_float, given), 0)
+            types |= {value: self.data_type(value) or fallback for value in node.outputs if value}
+        return types
+
     def inferred(self, value: Value) -> Shape | None:
         if value.stored:
             return value.stored.sparse_shape or value.stored.shape
+        if self._observed and value in self._observed:
+            return self._observed[value]
         return shape_of(self._types.get(value.name))
 
     def nominal(self, value: Value) -> tuple[int, ...]:

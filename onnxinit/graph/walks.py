@@ -131,3 +131,24 @@ def is_decay_rate(node: Node) -> bool:
         return False
     after = downstream(node.output, lambda reader: moves(reader) or reader.has(Trait.ACCUMULATES, Trait.SUBTRACTS))
     return any(reader.has(Trait.EXPONENTIAL) for reader in after)
+
+
+def is_half_of_prelu(relu: Node) -> bool:
+    """Whether it is either Relu of `relu(x) + k * relu(-x)`, as Keras spells a PReLU out."""
+    given = relu.input(0)
+    if given and given.producer and given.producer.has(Trait.NEGATES):
+        given = given.producer.input(0)
+    after = [node for node, _ in readers(given, MAX_NEIGHBOURS)]
+    negated = (node for negation in after if negation.has(Trait.NEGATES) for node, _ in readers(negation.output, 1))
+    scaled = (node for half in negated if half.has(Trait.RECTIFIES) for node, _ in readers(half.output, 1))
+    is_scaled = any(node.has(Trait.MULTIPLIES) and len(activations(node)) == 1 for node in scaled)
+    return is_scaled and any(node.has(Trait.RECTIFIES) for node in after)
+
+
+def slope_sign(product: Node) -> int | None:
+    """If its stored factor is the k of a spelled-out PReLU, return the sign that makes k a slope."""
+    relu = next((value.producer for value in activations(product)), None)
+    negation = relu.inputs[0].producer if relu and relu.has(Trait.RECTIFIES) and relu.inputs[0] else None
+    if not relu or not negation or not negation.has(Trait.NEGATES) or not is_half_of_prelu(relu):
+        return None
+    return 1 if any(node.has(Trait.SUBTRACTS, Trait.NEGATES) for node, _ in readers(product.output, 1)) else -1

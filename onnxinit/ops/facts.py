@@ -76,6 +76,7 @@ class Trait(Enum):
     CASTS = auto()
     ADDS = auto()  # its activations, as a residual sum does
     SUBTRACTS = auto()
+    NEGATES = auto()
     MULTIPLIES = auto()
     DIVIDES = auto()
     AFFINE = auto()  # one of those four, on two inputs

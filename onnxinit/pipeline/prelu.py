@@ -1,22 +1,25 @@
 """`relu_to_prelu`: swap Relu for PRelu, and prove that nothing else changed."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope
-from onnxinit.errors import OnnxInitError
+from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.records import PreluResult, Verification
-from onnxinit.rewrite import recipe
 from onnxinit.rewrite.choice import Choice, Patterns
-from onnxinit.rewrite.prelu import swap_relus
+from onnxinit.rewrite.prelu import chosen_relus, swap_relus
 from onnxinit.runtime import outputs as measure
+from onnxinit.runtime.bench import Bench, Runner
+from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import Inputs, InputShapes, given
-from onnxinit.runtime.session import choose_gpu
-from onnxinit.runtime.verify import Run, Runner, failure, half_overflow
+from onnxinit.runtime.health import half_overflow
+from onnxinit.runtime.session import choose_device
+from onnxinit.runtime.signal import advice_for
+from onnxinit.runtime.verify import Run, failure
 from onnxinit.runtime.verify import verify as verify_run
+from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model, clear
 from onnxinit.storage.tensors import nbytes_of
@@ -46,11 +49,12 @@ def relu_to_prelu(
 
     The output goes where `reinit`'s does, by default to `NAME.prelu.onnx`.
     """
-    slope, gpu = checked_slope(slope), choose_gpu(device) if verify and not dry_run else None
+    slope, runs_on = checked_slope(slope), choose_device(device) if verify and not dry_run else None
     loaded, choice = load(model), Choice(only, keep, op_types)
-    destination, graph = Destination.of(loaded, output, "prelu", dry_run), index(loaded)
+    destination, graph = Destination.of(loaded, output, "prelu", dry_run, inputs), index(loaded)
     feeds = given(graph, inputs, input_shapes)
-    relus, slopes = swap_relus(graph, choice, slope, channel_shared)
+    relus, slopes = swap_relus(Feeder(graph, feeds), chosen_relus(choice), slope, channel_shared, runs_on or CPU)
+    choice.require_used("`onnxinit relu-to-prelu --dry-run -v` lists the Relus.")
     if not slopes:
         why = (
             f"no Relu can be swapped. {relus[0].name!r} stays because {relus[0].reason}" if relus else "it has no Relu"
@@ -58,16 +62,16 @@ def relu_to_prelu(
         raise OnnxInitError(f"Nothing to change: {why}.")
     recipe.record(loaded.proto, recipe.PRELU, slope=slope, channel_shared=channel_shared, **choice.recipe())
 
-    def check(staged: Model, stack: ExitStack) -> Verification:
-        source, feeder = Runner(destination.source, gpu, stack), Feeder(index(staged), feeds)
-        run = verify_run(Runner(staged, gpu, stack), source, feeder)
+    def check(staged: Model, bench: Bench) -> Verification:
+        source, feeder = bench.runner(destination.source), Feeder(index(staged), feeds)
+        run = verify_run(bench.runner(staged), source, feeder)
         if problem := half_overflow(feeder, run):
             if not half_overflow(Feeder(index(source.model), feeds), run):
-                raise failure(problem)
+                raise failure(problem, advice_for(staged.proto))
             run.warn("As in the source, the activations leave float16's range on these inputs.")
-        return _prove(run, source, Runner(_with_zero_slopes(staged, slopes), gpu, stack))
+        return _prove(run, source, bench.runner(_with_zero_slopes(staged, slopes)))
 
-    written = destination.deliver(loaded, check if verify else None, external_data, progress)
+    written = destination.deliver(loaded, check, runs_on, external_data, progress)
     return PreluResult(**written, slope=slope, relus=relus)
 
 
@@ -81,13 +85,21 @@ def _with_zero_slopes(staged: Model, slopes: list[str]) -> Model:
 
 
 def _prove(run: Run, source: Runner, zeroed: Runner) -> Verification:
+    """The three models take turns, so that only one is in memory."""
     if not run.outputs:
         return run.verification
+    source.bench.release()
     if not (expected := source.attempt(run.feeds)):
-        return replace(
-            run.verification, status="unverified", reason="Its source does not run, so they cannot be compared."
-        )
-    change = measure.largest_change(zeroed.attempt(run.feeds) or {}, expected)
+        run.doubt("Its source does not run, so they cannot be compared")
+        return run.verification
+    source.bench.release()
+    try:
+        change = measure.largest_change(zeroed.run(run.feeds), expected)
+    except CannotRunError as error:
+        run.doubt(f"It runs, but its copy with slopes of 0 does not: {error}")
+        return run.verification
     if not change <= TOLERANCE:
-        raise failure(f"with slopes of 0 the outputs are {change:.2g} away from the source's. Leave a Relu with --keep")
+        raise failure(
+            f"with slopes of 0 the outputs are {change:.2g} away from the source's", "Leave a Relu with --keep"
+        )
     return replace(run.verification, outputs=measure.describe(run.outputs, expected), zero_slope_change=change)

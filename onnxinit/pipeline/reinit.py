@@ -1,6 +1,5 @@
 """`reinit`: give every learned tensor a fresh value."""
 
-from contextlib import ExitStack
 from dataclasses import asdict
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
@@ -9,18 +8,21 @@ from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.records import ReinitResult, ReluReport, Verification
-from onnxinit.rewrite import recipe, weightless
+from onnxinit.rewrite import weightless
 from onnxinit.rewrite.choice import Choice, Patterns
 from onnxinit.rewrite.plan import add_jitter, checked_jitter, make_plan, report, zero_residuals
-from onnxinit.rewrite.prelu import swap_relus
+from onnxinit.rewrite.prelu import chosen_relus, swap_relus
 from onnxinit.rewrite.prepare import prepare
 from onnxinit.rewrite.reinit import carry_out
 from onnxinit.rewrite.scrub import scrub as scrub_metadata
+from onnxinit.runtime.bench import Bench
+from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import Inputs, InputShapes, given
-from onnxinit.runtime.session import choose_gpu
-from onnxinit.runtime.verify import Runner, judge_health
+from onnxinit.runtime.health import judge_health
+from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.verify import verify as verify_run
+from onnxinit.storage import recipe
 from onnxinit.storage.load import MAX_FILE_BYTES, ModelLike, load
 from onnxinit.storage.model import Model
 from onnxinit.storage.write import Progress
@@ -69,11 +71,14 @@ def reinit(
         scheme=scheme, kaiming=kaiming, rnd_type=rnd_type, factor_type=factor_type, magnitude=magnitude,
         fan_rule=fan_rule, slope=slope,
     )  # fmt: skip
-    gpu = choose_gpu(device) if verify and not dry_run else None
+    runs_on = choose_device(device) if verify and not dry_run else None
     loaded, choice = load(model, without_data), Choice(only, keep, op_types, learned)
-    destination = Destination.of(loaded, output, "reinit", dry_run)
-    relus: tuple[ReluReport, ...] = swap_relus(index(loaded), Choice(), slope, channel_shared)[0] if prelu else ()
-    prepared = prepare(loaded, choice)
+    destination = Destination.of(loaded, output, "reinit", dry_run, inputs)
+    relus, slopes = tuple[ReluReport, ...](), list[str]()
+    if prelu:
+        feeder = Feeder(graph := index(loaded), given(graph, inputs, input_shapes))
+        relus, slopes = swap_relus(feeder, chosen_relus(choice, by_layer=True), slope, channel_shared, runs_on or CPU)
+    prepared = prepare(loaded, choice, set(slopes))
     prepared.require_possible()
     if not dry_run and not destination.output and loaded.absent_bytes > MAX_FILE_BYTES:
         raise OnnxInitError("The filled model would be over 2 GiB, too large for a ModelProto. Pass an output.")
@@ -88,20 +93,20 @@ def reinit(
         with reproducibly(rule.rnd_type):
             gains, more = carry_out(plan, feeds, calibrate, jitter)
         notes += more
-    if (loaded.absent_bytes or prepared.was_stripped) and (sparse := weightless.unmark(loaded)):
+    if (weightless.is_marked(loaded) or prepared.was_stripped) and (sparse := weightless.unmark(loaded)):
         notes.append(f"{sparse} tensors were marked as 2:4 sparse, and are now dense.")
     scrubbed = scrub_metadata(loaded.proto) if scrub else None
     extras = {"calibrate": calibrate, "zero_residual": zero_residual, "jitter": jitter, "prelu": prelu}
     recipe.record(loaded.proto, recipe.REINIT, **asdict(rule), seed=seed, slope=slope, **extras, **choice.recipe())
 
-    def check(staged: Model, stack: ExitStack) -> Verification:
-        subject, feeder = Runner(staged, gpu, stack), Feeder(index(staged), feeds)
-        run = verify_run(subject, Runner(destination.source, gpu, stack), feeder)
+    def check(staged: Model, bench: Bench) -> Verification:
+        subject, feeder = bench.runner(staged), Feeder(index(staged), feeds)
+        run = verify_run(subject, bench.runner(destination.source), feeder)
         judge_health(subject, feeder, run)
         return run.verification
 
     with reproducibly(rule.rnd_type):
-        written = destination.deliver(loaded, check if verify else None, external_data or prepared.external, progress)
+        written = destination.deliver(loaded, check, runs_on, external_data or prepared.external, progress)
     return ReinitResult(
         **written,
         rule=rule,

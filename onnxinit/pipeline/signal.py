@@ -4,9 +4,10 @@ from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.graph import walks
 from onnxinit.graph.index import index
 from onnxinit.records import Signal
+from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import Inputs, InputShapes, given
-from onnxinit.runtime.session import choose_gpu
+from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.signal import measure_signal
 from onnxinit.storage.load import ModelLike, load
 
@@ -17,11 +18,13 @@ def signal(
     model: ModelLike, *, device: str = "auto", inputs: Inputs | None = None, input_shapes: InputShapes | None = None
 ) -> Signal:
     """Run a float32 probe copy once, and return the RMS, peak and dead units of each layer that has a weight."""
-    gpu, graph = choose_gpu(device), index(load(model))
+    runs_on, graph = choose_device(device), index(load(model))
     feeder = Feeder(graph, given(graph, inputs, input_shapes))
     if not any(map(walks.has_weight, graph.nodes)):
         raise OnnxInitError("The model has no convolution, matrix product or lookup with a weight tensor to measure.")
-    try:
-        return measure_signal(feeder, feeder.guesses(BATCH, large=True), gpu)
-    except CannotRunError as error:
-        raise CannotRunError(f"The probe copy of the model does not run: {error}.") from error
+    for each in (runs_on, CPU) if runs_on.is_optional else (runs_on,):
+        try:
+            return measure_signal(feeder, feeder.guesses(BATCH, large=True), each)
+        except CannotRunError as error:
+            problem = error
+    raise CannotRunError(f"The probe copy of the model does not run: {problem}.") from problem

@@ -1,6 +1,5 @@
 """`strip`: remove every learned value, leaving one small file that `reinit` fills again."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, resolve
@@ -13,10 +12,10 @@ from onnxinit.rewrite.plan import Plan, make_plan, report
 from onnxinit.rewrite.prepare import prepare
 from onnxinit.rewrite.reinit import carry_out
 from onnxinit.rewrite.scrub import scrub
+from onnxinit.runtime.bench import Bench
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import Inputs, InputShapes, given
-from onnxinit.runtime.session import choose_gpu
-from onnxinit.runtime.verify import Runner
+from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
@@ -46,9 +45,9 @@ def strip(
     The result cannot run, so it is verified by refilling it in a temporary place. The output goes where `reinit`'s
     does, by default to `NAME.stripped.onnx`.
     """
-    gpu = choose_gpu(device) if verify and not dry_run else None
+    runs_on = choose_device(device) if verify and not dry_run else None
     loaded = load(model, without_data)
-    destination = Destination.of(loaded, output, "stripped", dry_run)
+    destination = Destination.of(loaded, output, "stripped", dry_run, inputs)
     prepared = prepare(loaded, Choice(only, keep, op_types, learned))
     prepared.require_possible()
     feeds = given(prepared.analysis.graph, inputs, input_shapes)
@@ -57,12 +56,12 @@ def strip(
     scrubbed = scrub(loaded.proto)
     weightless.strip(prepared)
 
-    def check(staged: Model, stack: ExitStack) -> Verification:
+    def check(staged: Model, bench: Bench) -> Verification:
         refill = load(staged.path or to_proto(staged))
         carry_out(make_plan(prepare(refill, Choice()), resolve(), 0, DEFAULT_SLOPE), feeds, jitter=REFILL_JITTER)
         weightless.unmark(refill)
-        subject, source = Runner(replace(refill, path=None), gpu, stack), Runner(destination.source, gpu, stack)
+        subject, source = bench.runner(replace(refill, path=None)), bench.runner(destination.source)
         return verify_run(subject, source, Feeder(index(refill), feeds)).verification
 
-    written = destination.deliver(loaded, check if verify else None, False, progress)
+    written = destination.deliver(loaded, check, runs_on, False, progress)
     return StripResult(**written, tensors=tensors, learned_remaining=prepared.learned_remaining, scrubbed=scrubbed)

@@ -1,7 +1,7 @@
 """`verify`: check and run a model made by any tool, and audit it against its source."""
 
+import math
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 
 from onnxinit.audit.outputs import outputs_match
@@ -10,12 +10,16 @@ from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph import walks
 from onnxinit.graph.index import index
 from onnxinit.graph.nodes import Graph, Value
-from onnxinit.records import Audit, VerifyResult
+from onnxinit.records import Audit, Verification, VerifyResult
 from onnxinit.runtime import outputs as measure
+from onnxinit.runtime.bench import Bench
+from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import Inputs, InputShapes, dtype, given
-from onnxinit.runtime.session import choose_gpu
-from onnxinit.runtime.verify import Run, Runner, judge_health
+from onnxinit.runtime.health import judge_health
+from onnxinit.runtime.inside import first_departure
+from onnxinit.runtime.session import choose_device
+from onnxinit.runtime.verify import Run, failure
 from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.verdicts.findings import Analysis
@@ -28,49 +32,79 @@ def verify(
     against: ModelLike | None = None,
     *,
     require_fresh: bool = False,
+    tolerance: float | None = None,
     device: str = "auto",
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
 ) -> VerifyResult:
-    """Raise OnnxInitError if the model is invalid or its outputs are not finite or not as declared.
+    """Run a model as its users will, and raise OnnxInitError if it is invalid, not finite or not as declared.
 
-    With `against`, also compare the two, and look for that model's learned tensors in this one. With
-    `require_fresh`, finding one is an error, as are outputs that match and a source without weights.
+    With `against`, also compare the two, and look for that model's learned values in this one. With `require_fresh`,
+    finding one is an error, as are outputs that match and a source without weights. With `tolerance`, it is an error
+    if the outputs are further than that from the source's, or without a source from those on the CPU.
     """
     if require_fresh and against is None:
         raise OnnxInitError("--require-fresh needs the trained model to look for. Pass --against SOURCE.")
-    gpu, graph = choose_gpu(device), index(load(model))
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise OnnxInitError(f"The tolerance must be finite and not negative, not {tolerance}. Try --tolerance 0.01.")
+    runs_on = choose_device(device)
+    if tolerance is not None and against is None and runs_on.is_cpu:
+        raise OnnxInitError("--tolerance needs something to compare with. Pass --against SOURCE, or another --device.")
+    graph = index(load(model))
     feeder = Feeder(graph, given(graph, inputs, input_shapes))
     original = Analysis(load(against)) if against is not None else None
-    audit = audit_of(graph, original) if original else None
-    if require_fresh and audit:
-        require_freshness(audit)
-    with ExitStack() as stack:
-        subject = Runner(graph.model, gpu, stack)
-        source = Runner(original.graph.model, gpu, stack) if original else None
-        try:
-            run = verify_run(subject, source, feeder)
-            judge_health(subject, feeder, run)
-        except OnnxInitError as error:
-            if audit and audit.survivors:
-                raise OnnxInitError(f"{error} Also, {_survivors(audit)}.") from error
-            raise
-        if run.outputs and source:
-            expected = source.attempt(run.feeds)
+    result = VerifyResult(graph.model.path, Verification("skipped"), audit_of(graph, original) if original else None)
+    try:
+        result, run, ran_on = _run(result, feeder, original.graph if original else None, runs_on)
+        if require_fresh and result.audit:
+            _require_freshness(result.audit)
+        if tolerance is not None:
+            _require_close(run, tolerance, (graph, ran_on), (original.graph, ran_on) if original else (graph, CPU))
+    except OnnxInitError as error:
+        if result.verification.status == "skipped" and result.audit and result.audit.survivors:
+            error.args = (f"{error} Also, {_survivors(result.audit)}.",)
+        error.result = result
+        raise
+    return replace(result, verification=run.verification)
+
+
+def _run(
+    result: VerifyResult, feeder: Feeder, original: Graph | None, device: Device
+) -> tuple[VerifyResult, Run, Device]:
+    with Bench(device, light=False) as bench:
+        subject, source = bench.runner(feeder.graph.model), bench.runner(original.model) if original else None
+        run = verify_run(subject, source, feeder)
+        judge_health(subject, feeder, run)
+        subject.close()
+        ran_on, audit = bench.device, result.audit
+        if run.outputs and source and (expected := source.attempt(run.feeds)):
             run.verification = replace(run.verification, outputs=measure.describe(run.outputs, expected))
-            if audit and audit.learned_tensors and expected:
-                pairs = [
-                    (measure.numbers(run.outputs.get(name)), measure.numbers(each)) for name, each in expected.items()
-                ]
-                audit = replace(audit, outputs_match=outputs_match(pairs))
-        if run.outputs and gpu is not None:
-            _compare_with_cpu(run, subject, Runner(graph.model, None, stack))
-    if require_fresh and audit:
-        require_freshness(audit)
-    return VerifyResult(graph.model.path, run.verification, audit)
+            run.change = measure.largest_change(run.outputs, expected)
+            pairs = [(measure.numbers(run.outputs.get(name)), measure.numbers(each)) for name, each in expected.items()]
+            match = outputs_match(pairs, [measure.numbers(feed) for feed in run.feeds.values()])
+            audit = audit and replace(audit, outputs_match=bool(audit.learned_tensors) and match)
+        if run.outputs and not ran_on.is_cpu:
+            bench.move_to_cpu()
+            expected = subject.attempt(run.feeds)
+            difference = measure.largest_change(run.outputs, expected) if expected else None
+            run.verification = replace(run.verification, cpu_difference=difference)
+            run.change = run.change if source else difference
+            if difference is not None and not difference <= CPU_TOLERANCE:
+                run.warn(f"The outputs on {ran_on.name} are {difference:.2g} away from those on the CPU.")
+    return VerifyResult(result.source, run.verification, audit), run, ran_on
 
 
-def require_freshness(audit: Audit) -> None:
+def _require_close(run: Run, tolerance: float, ours: tuple[Graph, Device], theirs: tuple[Graph, Device]) -> None:
+    other = "those on the CPU" if ours[0] is theirs[0] else "the source's"
+    if run.outputs and run.change is None:
+        run.doubt(f"It runs, but {other} cannot be had on these inputs, so the tolerance was not checked")
+    elif run.change is not None and not run.change <= tolerance:
+        layer = first_departure(ours, theirs, run.feeds, tolerance)
+        where = f"The first layer that is so far off is {layer!r}" if layer else "No layer that both have is so far off"
+        raise failure(f"the outputs are {run.change:.3g} away from {other}, past the tolerance of {tolerance:g}", where)
+
+
+def _require_freshness(audit: Audit) -> None:
     if audit.survivors:
         raise OnnxInitError(f"Not fresh: {_survivors(audit)}. Run `onnxinit reinit` on it.")
     if audit.weightless:
@@ -115,11 +149,3 @@ def _spelled(value: Value) -> str:
     dims = value.declared.tensor_type.shape.dim
     sizes = [str(dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?") for dim in dims]
     return f"{element.name}[{','.join(sizes)}]"
-
-
-def _compare_with_cpu(run: Run, subject: Runner, on_cpu: Runner) -> None:
-    expected = on_cpu.attempt(run.feeds)
-    difference = measure.largest_change(run.outputs, expected) if expected else None
-    run.verification = replace(run.verification, cpu_nodes=subject.session.cpu_nodes(), cpu_difference=difference)
-    if difference is not None and not difference <= CPU_TOLERANCE:
-        run.warn(f"The outputs on CUDA are {difference:.2g} away from those on the CPU.")

@@ -13,6 +13,7 @@ from onnxinit.graph.nodes import Node, Value
 from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
 from onnxinit.records import LayerGain
 from onnxinit.rewrite.plan import Plan
+from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.probe import FITTING_SEED, Probe
 from onnxinit.verdicts.findings import Finding
@@ -61,7 +62,7 @@ def calibrate(plan: Plan, feeder: Feeder) -> tuple[LayerGain, ...]:
         key = carriers[layer][0].stored.key
         weight_of[layer] = weight = ties[key].table if key in ties else key
         members[weight].update(carriers[layer])
-    found = _GainProbe(plan, weight_of).measure(feeder, feeder.guesses(BATCH, FITTING_SEED, large=True), None)
+    found = _GainProbe(plan, weight_of).measure(feeder, feeder.guesses(BATCH, FITTING_SEED, large=True), CPU)
     gains, set_by = [], dict[str, Node]()
     for layer in layers:
         reason, rms = obstacles[layer], found.get(layer)

@@ -128,7 +128,7 @@ def reset_vocabularies(prepared: Prepared) -> None:
     """Words and categories become as many distinct ones that say nothing: "w0", "w1"... or 0, 1..."""
     for stored in (finding.stored for finding in prepared.chosen if finding.verdict.role is Role.VOCABULARY):
         if stored.is_text:
-            stored.assign_text([b"w%d" % number for number in range(stored.size)] if stored.size > 1 else [b"_"])
+            stored.assign_text([b"w%d" % number for number in range(stored.size)])
         else:
             stored.assign(InMemory(np.arange(stored.size).astype(stored.dtype).tobytes()))
 

@@ -61,8 +61,15 @@ def make_plan(prepared: Prepared, rule: Rule, seed: int, slope: float) -> Plan:
         elif role is Role.DATA:
             plan.draws[finding] = Draw(0, SMALL_STD, "gaussian", plan.key(finding))
         else:
-            plan.draws[finding] = Draw(NEUTRAL.get(role, slope))
+            plan.draws[finding] = Draw(NEUTRAL[role] if role in NEUTRAL else slope * _slope_sign(finding))
     return plan
+
+
+def _slope_sign(finding: Finding) -> int:
+    """A PReLU that is spelled out may store minus its slope."""
+    use = finding.uses[0]
+    sign = walks.slope_sign(use.end.node) if use.end.node and use.end.slot >= 0 else None
+    return 1 if sign is None else sign * (-1) ** sum(node.has(Trait.NEGATES) for node in use.between)
 
 
 def zero_residuals(plan: Plan) -> int:

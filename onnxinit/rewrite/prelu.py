@@ -1,6 +1,7 @@
 """Swap each Relu for a PRelu with a slope on the channel axis."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 import ml_dtypes
 from onnx import TensorProto
@@ -9,13 +10,15 @@ from onnxinit.draw.encode import Encoded
 from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph, Node, Value, origin
-from onnxinit.graph.shapes import Shapes
-from onnxinit.graph.stored import is_float
+from onnxinit.graph.nodes import Graph, Node, Value, origin, scalar
+from onnxinit.graph.shapes import Shape, Shapes
 from onnxinit.ops.facts import Kind, Trait
 from onnxinit.records import ReluReport
 from onnxinit.rewrite.choice import Choice
 from onnxinit.rewrite.edit import Editor
+from onnxinit.runtime.devices import CPU, Device
+from onnxinit.runtime.feeds import Feeder
+from onnxinit.runtime.inside import observe_shapes
 from onnxinit.storage.tensors import bits_of, dtype_of
 from onnxinit.structure.channels import Channels, find_channels
 
@@ -27,24 +30,30 @@ _OPSETS: dict[int, range] = {  # at which ONNX Runtime has a PRelu wherever it h
 }
 
 
-def swap_relus(graph: Graph, choice: Choice, slope: float, shared: bool) -> tuple[tuple[ReluReport, ...], list[str]]:
+def swap_relus(
+    feeder: Feeder, chosen_by: Callable[[Node], bool], slope: float, shared: bool, device: Device = CPU
+) -> tuple[tuple[ReluReport, ...], list[str]]:
     """Return a report on each Relu, and the names of the new slopes."""
+    graph = feeder.graph
     relus = [node for node in graph.nodes if node.has(Trait.RECTIFIES) and node.input(0) and node.output]
-    shapes, editor = Shapes(graph), Editor(graph)
-    channels = find_channels(graph, shapes) if relus and not shared else {}
-    types = _data_types(graph, shapes) if relus else {}
+    declared, editor = Shapes(graph), Editor(graph)
+    types = declared.data_types() if relus else {}
     obstacles: dict[int, str | None] = defaultdict(lambda: None)  # A function's Relu is one node for all its calls.
-    chosen = {id(node.proto) for node in relus if _is_chosen(node, choice)}
+    chosen = {id(node.proto) for node in relus if chosen_by(node)}
     for node in relus:
-        obstacles[id(node.proto)] = obstacles[id(node.proto)] or _obstacle(node, graph, types, choice, slope)
-    choice.require_used("`onnxinit relu-to-prelu --dry-run -v` lists the Relus.")
+        assert node.output
+        obstacles[id(node.proto)] = obstacles[id(node.proto)] or _obstacle(
+            node, graph, types[node.output], slope, device
+        )
+    swapped = [node for node in relus if id(node.proto) in chosen and not obstacles[id(node.proto)]]
+    shapes, channels = (declared, {}) if shared or not swapped else _channels(feeder, swapped, declared)
     reports, names, formals = [], [], dict[tuple[int, ...], tuple[str, int]]()
     for node in relus:
         assert node.output
         if reason := obstacles[id(node.proto)] or (None if id(node.proto) in chosen else "not chosen"):
             reports.append(ReluReport(node.name, False, None, reason))
             continue
-        shape, why_shared = _slope_shape(channels.get(node.output), not shapes.inferred(node.output))
+        shape, why_shared = _slope_shape(channels.get(node.output), shapes.inferred(node.output))
         data_type = types[node.output]
         if abs(slope) > float(ml_dtypes.finfo(dtype_of(data_type)).max):
             raise OnnxInitError(f"The slope {slope} does not fit {dtype_of(data_type).name}. Pass a smaller --slope.")
@@ -57,36 +66,47 @@ def swap_relus(graph: Graph, choice: Choice, slope: float, shared: bool) -> tupl
     return (*reports, *(ReluReport(node.name, False, None, f"it is fused into a {node.op}") for node in fused)), names
 
 
-def _names(node: Node) -> list[str]:
-    return [node.name, *filter(None, [node.proto.name]), *node.proto.output]
+def _channels(feeder: Feeder, relus: list[Node], declared: Shapes) -> tuple[Shapes, dict[Value, Channels]]:
+    """By inference from the inputs if that settles every Relu, else by a run, and only then by what is declared."""
+    graph, shapes = feeder.graph, Shapes(feeder.graph, observed={})
+    channels = find_channels(graph, shapes)
+    outputs = [node.output for node in relus if node.output]
+    if all(shapes.inferred(value) is not None and value in channels and channels[value].size for value in outputs):
+        return shapes, channels
+    observed = observe_shapes(feeder)
+    for node in (node for node in relus if node.inputs[0] in observed and node.output):
+        observed[node.output] = observed[node.inputs[0]]  # type: ignore[index]
+    shapes = Shapes(graph, observed) if observed else declared
+    return shapes, find_channels(graph, shapes)
 
 
-def _is_chosen(node: Node, choice: Choice) -> bool:
-    """`--op-type` is about the layer that feeds it."""
-    layer: Node | None = node
-    for _ in range(walks.MAX_STEPS if choice.op_types else 0):
-        given = walks.activations(layer) if layer else []
-        if (layer := walks.maker(given[0]) if given else None) is None or layer.facts.kind is Kind.LAYER:
-            break
-    typed = not choice.op_types or choice.op_types.match([node.op, layer.op if layer else ""])
-    return (not choice.only or choice.only.match(_names(node))) and typed
+def chosen_relus(choice: Choice, by_layer: bool = False) -> Callable[[Node], bool]:
+    """Globs match a Relu and its output, or with `by_layer` also the layer that feeds it and that one's tensors."""
+
+    def is_chosen(node: Node) -> bool:
+        layer = _layer_before(node) if choice.op_types or by_layer else None
+        names = [node.name, *filter(None, [node.proto.name]), *node.proto.output]
+        if by_layer and layer:
+            names += [layer.name, *(stored.name for stored in map(origin, layer.inputs) if stored)]
+        typed = not choice.op_types or choice.op_types.match([node.op, layer.op if layer else ""])
+        return all([typed, not choice.only or choice.only.match(names), not choice.keep.match(names)])
+
+    return is_chosen
 
 
-def _data_types(graph: Graph, shapes: Shapes) -> dict[Value | None, int]:
-    """After an operator that onnx cannot infer, a value most likely has the type of that one's float input."""
-    types: dict[Value | None, int] = {}
-    for node in graph.nodes:
-        given = (types.get(value) or shapes.data_type(value) for value in node.inputs if value)
-        fallback = next(filter(is_float, given), 0)
-        types |= {value: shapes.data_type(value) or fallback for value in node.outputs if value}
-    return types
+def _layer_before(node: Node) -> Node | None:
+    for _ in range(walks.MAX_STEPS):
+        given = walks.activations(node)
+        if not given or not (maker := walks.maker(given[0])):
+            return None
+        if (node := maker).facts.kind is Kind.LAYER:
+            return node
+    return None
 
 
-def _obstacle(node: Node, graph: Graph, types: dict[Value | None, int], choice: Choice, slope: float) -> str | None:
-    data_type, imports = types[node.output], node.call.function.opset_import if node.call else ()
+def _obstacle(node: Node, graph: Graph, data_type: int, slope: float, device: Device) -> str | None:
+    imports = node.call.function.opset_import if node.call else ()
     opset = next((entry.version for entry in imports if not entry.domain), graph.opsets[""])
-    if choice.keep.match(_names(node)):
-        return "not chosen"
     if node.output and node.output.static:
         return "it acts on a stored tensor, not on an activation"
     if not data_type:
@@ -95,17 +115,34 @@ def _obstacle(node: Node, graph: Graph, types: dict[Value | None, int], choice: 
         return f"it is {dtype_of(data_type).name}, which holds no fractional slope"
     if opset not in _OPSETS[data_type]:
         return f"ONNX Runtime has no {dtype_of(data_type).name} PRelu at opset {opset}"
+    if data_type == TensorProto.BFLOAT16 and device.provider.is_nvidia:
+        return "CUDA has a bfloat16 Relu and no such PRelu"
+    if walks.is_half_of_prelu(node):
+        return "it is part of a PReLU that is spelled out"
+    return _harm(node, slope) if slope > 0 else None
+
+
+def _harm(node: Node, slope: float) -> str | None:
+    """What its new negative outputs would break, or what would cut them off again."""
 
     def passes(reader: Node) -> bool:
-        shifts = reader.has(Trait.ADDS) and not reader.facts.as_float and len(walks.activations(reader)) == 1
-        return shifts or (reader.facts.kind in (Kind.MOVE, Kind.POOL) and not reader.facts.as_float)
+        shifts = reader.has(Trait.ADDS) and len(walks.activations(reader)) == 1
+        return not reader.facts.as_float and (shifts or reader.facts.kind in (Kind.MOVE, Kind.POOL))
 
-    for reader in walks.downstream(node.output, passes) if slope > 0 else ():
+    for reader in walks.downstream(node.output, passes):
         if reader.has(Trait.NEEDS_POSITIVE):
             return f"it guards a {reader.op} against negative values"
         if reader.has(Trait.QUANTIZES) and _clips(reader, slope):
             return "the quantizer after it has no room for negative values"
+    ends = [reader for reader in walks.downstream(node.output, walks.moves) if not walks.moves(reader)]
+    if ends and node.output and not node.output.is_output and all(map(_has_floor_at_zero, ends)):
+        return f"the {ends[0].op} after it would cut off its slope"
     return None
+
+
+def _has_floor_at_zero(node: Node) -> bool:
+    floor = node.attribute("min", scalar(node.input(1))) if node.has(Trait.CLIPS) else None
+    return floor is not None and floor >= 0
 
 
 def _clips(quantizer: Node, slope: float) -> bool:
@@ -118,10 +155,10 @@ def _clips(quantizer: Node, slope: float) -> bool:
     return bool(zero - codes.min < min(slope, 1) * (codes.max - zero))
 
 
-def _slope_shape(channels: Channels | None, may_be_scalar: bool) -> tuple[tuple[int, ...], str | None]:
+def _slope_shape(channels: Channels | None, shape: Shape | None) -> tuple[tuple[int, ...], str | None]:
     if channels and channels.size:
         return (channels.size, *[1] * (-1 - channels.axis)), None
-    return () if may_be_scalar else (1,), f"its channel {'count' if channels else 'axis'} is unknown"
+    return (1,) if shape else (), f"its channel {'count' if channels else 'axis'} is unknown"
 
 
 def _connect(node: Node, slope: str, editor: Editor, formals: dict[tuple[int, ...], tuple[str, int]]) -> None:

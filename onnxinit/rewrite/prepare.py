@@ -1,20 +1,20 @@
 """Analyse a model and apply the user's choice, so that each stored tensor ends with one verdict."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from onnx import TensorProto
 
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Node, Value
+from onnxinit.graph.nodes import Node, Value, origin
 from onnxinit.graph.static import placeholder_shape
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Role, Trait
-from onnxinit.rewrite import recipe
 from onnxinit.rewrite.choice import Choice
 from onnxinit.rewrite.edit import Editor
+from onnxinit.storage import recipe
 from onnxinit.storage.model import Model
 from onnxinit.storage.sources import Absent
 from onnxinit.storage.tensors import nbytes_of
@@ -63,7 +63,8 @@ class Prepared:
             raise OnnxInitError("Nothing to change: no learned tensor is chosen. See `onnxinit inspect`.")
 
 
-def prepare(model: Model, choice: Choice) -> Prepared:
+def prepare(model: Model, choice: Choice, new: Container[str] = ()) -> Prepared:
+    """`new` names tensors that this command has added, which no choice leaves out."""
     stripped = recipe.recall(model.proto, recipe.STRIP)
     blanked, fixed = (set((stripped or {}).get(key, ())) for key in ("blanked", "fixed"))
 
@@ -88,6 +89,7 @@ def prepare(model: Model, choice: Choice) -> Prepared:
         copied_from = {editor.split(finding): finding.stored.name for finding in copies}
         analysis = analyse()
         chosen = _choose(analysis, choice, copied_from)
+    chosen |= {finding for finding in analysis.findings if finding.stored.name in new} if new else set()
     choice.require_used("`onnxinit inspect` lists the tensors, each with its layer.")
     requantized = _follow_codes(analysis, chosen, choice)
     ties = {key: Tie(*tie) for key, tie in stripped.get("ties", {}).items()} if stripped else {}
@@ -192,6 +194,8 @@ def _is_placeholder(analysis: Analysis, node: Node) -> bool:
         moved = all(walks.moves(passed) and not passed.has(Trait.JOINS) for passed in use.between)
         if not moved or not (use.role in DRAWN | NORM_ROLES or adjoins_layer(use, shape)):
             return False
+        if use.role is Role.WEIGHT and use.end.node and origin(use.end.node.input(1)) and use.end.slot == 0:
+            return False  # It is padding on its way through a layer, whose weight is the other operand.
     if value == 1 and any(each.verdict.learned and each.verdict.role in DRAWN for each in analysis.findings):
         return False
     return any(NEUTRAL.get(use.role) != value for use in uses)

@@ -8,6 +8,7 @@ from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value
 from onnxinit.ops.facts import Kind, Role, Trait
 from onnxinit.rewrite.plan import Plan
+from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.probe import FITTING_SEED, Probe
 from onnxinit.structure.codes import Codes, is_one_sided
@@ -73,5 +74,5 @@ def measure_ranges(plan: Plan, feeder: Feeder) -> dict[Codes, float]:
     """Run the filled model in float32. An activation that the run leaves at zero or does not reach is left out."""
     probe = _RangeProbe(feeder.graph, plan.prepared.analysis.quantization)
     probe.wanted = {codes for codes in _activations(plan) if codes.quantizer and not _bound(codes)}
-    peaks = probe.measure(feeder, feeder.guesses(seed=FITTING_SEED, large=True), None)
+    peaks = probe.measure(feeder, feeder.guesses(seed=FITTING_SEED, large=True), CPU)
     return {codes: HEADROOM * peaks[codes] for codes in probe.wanted if 0 < peaks.get(codes, 0) < math.inf}

@@ -9,10 +9,10 @@ from onnxinit.draw.rules import DEFAULT_SLOPE
 from onnxinit.draw.values import Draw
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
-from onnxinit.rewrite import recipe
 from onnxinit.rewrite.fill import rectifying_zero_points, reset_vocabularies, reset_zero_points
 from onnxinit.rewrite.masks import Masked, mask_depth
 from onnxinit.rewrite.prepare import Prepared
+from onnxinit.storage import recipe
 from onnxinit.storage.load import WEIGHTLESS
 from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
 from onnxinit.storage.sources import InMemory
@@ -53,6 +53,10 @@ def strip(prepared: Prepared) -> None:
     kept = (finding for finding in prepared.analysis.findings if not finding.verdict.learned)
     fixed = [finding.stored.key for finding in kept if finding.verdict.evidence == "exporter"]
     recipe.record(model.proto, recipe.STRIP, ties=prepared.ties, blanked=blanked, fixed=fixed, external=external)
+
+
+def is_marked(model: Model) -> bool:
+    return bool(model.absent_bytes) or WEIGHTLESS in str(model.proto.doc_string)
 
 
 def unmark(model: Model) -> int:

@@ -1,13 +1,15 @@
 """The inputs and input shapes that the user gave, checked against the model."""
 
 import os
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import ArrayLike
+from onnx import numpy_helper
 
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph.nodes import Graph, Value
@@ -16,8 +18,9 @@ from onnxinit.graph.stored import Array
 from onnxinit.storage.tensors import dtype_of
 
 File = str | os.PathLike[str]
-Inputs = Mapping[str, ArrayLike | File] | File  # arrays or .npy files by name, or one .npz file
+Inputs = Mapping[str, ArrayLike | File] | File  # arrays or .npy files by name, or one .npz file or folder
 InputShapes = Mapping[str, Sequence[int]]
+TEST_INPUTS = "input_*.pb"
 
 
 @dataclass(frozen=True)
@@ -50,22 +53,49 @@ def _feed(graph: Graph, name: str) -> Value:
     return found[0]
 
 
+def input_files(inputs: Inputs | None) -> list[Path]:
+    """The files that these inputs are read from, which no output may replace."""
+    named = inputs.values() if isinstance(inputs, Mapping) else [inputs]
+    paths = [Path(value) for value in named if isinstance(value, str | os.PathLike) and os.path.exists(value)]  # noqa: PTH110
+    return [file for path in paths for file in (path.glob(TEST_INPUTS) if path.is_dir() else [path])]
+
+
 def _arrays(name: str, value: Any, graph: Graph) -> dict[str, Array]:
     is_file = isinstance(value, os.PathLike) or (isinstance(value, str) and not (name and _is_text(graph, name, value)))
     if not is_file:
         return {name: np.asarray(value)}
     try:
-        loaded = np.load(value)
-        if isinstance(loaded, np.ndarray):
-            return {name: loaded}
-        with loaded:
-            return {name: loaded[name if name in loaded else loaded.files[0]]} if name else dict(loaded)
+        found = _test_data(Path(value), graph) if Path(value).is_dir() else _numpy_file(value, name)
     except OSError as error:
-        raise OnnxInitError(
-            f"Cannot read the input '{value}': {error.strerror}. Pass numbers or a .npy file."
-        ) from error
-    except (ValueError, EOFError, IndexError, zipfile.BadZipFile) as error:
+        cause = error.strerror or error
+        raise OnnxInitError(f"Cannot read the input '{value}': {cause}. Pass numbers or a .npy file.") from error
+    except Exception as error:  # A damaged file fails in NumPy, zipfile, zlib or protobuf, each in its own way.
         raise OnnxInitError(f"The input '{value}' holds no plain NumPy array. Save it with numpy.save.") from error
+    if not found or (name and name not in found):
+        held = f"holds {some(found)} but no {name!r}" if found else f"holds no array and no {TEST_INPUTS}"
+        raise OnnxInitError(f"'{value}' {held}. Save each array under its input's name.")
+    return {name: found[name]} if name else found
+
+
+def _numpy_file(path: File, name: str) -> dict[str, Array]:
+    loaded = np.load(path)
+    if isinstance(loaded, np.ndarray):
+        return {name: loaded}
+    with loaded:
+        arrays = dict(loaded)
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):  # another zip file, such as PyTorch's
+        raise ValueError
+    return arrays
+
+
+def _test_data(folder: Path, graph: Graph) -> dict[str, Array]:
+    """One of onnx's `test_data_set` folders. A tensor goes by its name if the model has it, or else by its number."""
+    names, found = [feed.name for feed in graph.feeds], {}
+    for path in folder.glob(TEST_INPUTS):
+        tensor, number = onnx.load_tensor(path), int(path.stem.removeprefix("input_"))
+        is_named = tensor.name in names or number >= len(names)
+        found[tensor.name or path.stem if is_named else names[number]] = numpy_helper.to_array(tensor)
+    return found
 
 
 def _is_text(graph: Graph, name: str, value: str) -> bool:

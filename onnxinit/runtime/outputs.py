@@ -45,7 +45,14 @@ def change(output: Any, reference: Any) -> float | None:
 
 
 def largest_change(outputs: Outputs, references: Outputs) -> float:
-    """Float outputs that differ in shape are infinitely far apart. Integers follow from floats, and may flip."""
+    """Float outputs that differ in shape are infinitely far apart.
+
+    Integers follow from floats and may flip, so they count only where there are no floats: by the share that differs.
+    """
+    if all(numbers(reference) is None for reference in references.values()):
+        pairs = ((np.asarray(outputs.get(name), object), np.asarray(each, object)) for name, each in references.items())
+        shares = (np.mean(new != old) if new.shape == old.shape else math.inf for new, old in pairs if old.size)
+        return float(max(shares, default=0))
     changes = [
         math.inf if (found := change(outputs.get(name), reference)) is None else found
         for name, reference in references.items()

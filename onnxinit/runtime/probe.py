@@ -1,6 +1,7 @@
 """Measure activations inside the graph, so that one run yields a few numbers a layer and holds no more."""
 
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
@@ -8,7 +9,10 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 from onnxinit.errors import CannotRunError
 from onnxinit.graph.nodes import Graph, Node, Scope
 from onnxinit.ops.facts import Trait
-from onnxinit.runtime.feeds import Feeder, Feeds, Guess
+from onnxinit.runtime.budgets import open_loops
+from onnxinit.runtime.child import OutOfTimeError
+from onnxinit.runtime.devices import Device
+from onnxinit.runtime.feeds import LARGE_IMAGES, Feeder, Feeds, Guess
 from onnxinit.runtime.lowered import Lowered
 from onnxinit.runtime.session import session_for
 from onnxinit.storage.tensors import dtype_of
@@ -28,23 +32,30 @@ class Probe(Lowered):
         super().__init__(graph, quantization)
         self._reports: dict[Scope, dict[Hashable, str]] = {}
         self._graphs: dict[Scope, GraphProto] = {}
-        self.provider, self.feeds = "", Feeds()
+        # Of the run that `measure` made:
+        self.provider, self.feeds, self.outputs = "", Feeds(), dict[str, Any]()
+        self.device_nodes: int | None = None
 
-    def measure(self, feeder: Feeder, guesses: Iterable[Guess], gpu: int | None) -> dict[Hashable, float]:
-        flat, problems = self.build(), []
+    def measure(self, feeder: Feeder, guesses: Iterable[Guess], device: Device) -> dict[Hashable, float]:
+        flat, problems = self.build(), list[CannotRunError]()
         reports = self._reports[self.graph.main]
         if not reports:
             return {}
         # One output, since ONNX Runtime's time grows faster than their number.
         joined = flat.graph.output.add(name=self.op(flat.graph, "Concat", *reports.values(), axis=0)).name
-        with session_for(self.graph.model.copy(flat), gpu) as session:
+        with session_for(self.graph.model.copy(flat), device, may_never_stop=bool(open_loops(self.graph))) as session:
+            self.provider, self.device_nodes = session.provider, session.device_nodes
             for guess in guesses:
-                self.provider, self.feeds = session.provider, feeder.feeds(guess)
+                self.feeds = feeder.feeds(guess)
                 try:
-                    found = session.run({name: _widened(value) for name, value in self.feeds.items()})[joined]
+                    wide = {name: _widened(value) for name, value in self.feeds.items()}
+                    self.outputs = session.run(wide, is_retry=bool(problems) and guess.size > LARGE_IMAGES[0].size)
                 except CannotRunError as problem:
                     problems.append(problem)
+                    if isinstance(problem, OutOfTimeError) and open_loops(self.graph):
+                        break
                     continue
+                found = self.outputs.pop(joined)
                 return {key: value for key, value in zip(reports, found.tolist(), strict=True) if not value < 0}
         raise CannotRunError(f"{problems[0]}. Pass --input-shape or --input")
 

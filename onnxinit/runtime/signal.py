@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
-from onnx import GraphProto, TensorProto
+from onnx import GraphProto, ModelProto, TensorProto
 
+from onnxinit.errors import OnnxInitError
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph, Node, Value, origin
+from onnxinit.graph.nodes import Graph, Node, Value
 from onnxinit.graph.shapes import Shapes
 from onnxinit.ops.facts import Kind, Trait
 from onnxinit.records import LayerSignal, Signal
+from onnxinit.runtime.devices import Device
 from onnxinit.runtime.feeds import Feeder, Guess
 from onnxinit.runtime.probe import Probe
+from onnxinit.storage import recipe
 from onnxinit.structure.channels import find_channels
 from onnxinit.structure.codes import Quantization, is_one_sided
 
@@ -31,17 +35,12 @@ class _SignalProbe(Probe):
         # A sum of layers, or a product of activations, can overflow where no layer's own output does.
         nodes = [node for node in graph.nodes if node.facts.kind in (Kind.LAYER, Kind.NORM)]
         ends = [value for node in nodes for value in (*walks.activations(node)[:1], node.output) if value]
-        self.halves = set(filter(self._is_half, (*ends, *graph.main.outputs, *self.layers.values())))
+        types, watched = self.shapes.data_types(), (*ends, *graph.main.outputs, *self.layers.values())
+        self.halves = {value for value in watched if types.get(value) == TensorProto.FLOAT16}
         self.measured = self.halves | {*self.layers.values()}
         self.channels = find_channels(graph, self.shapes) if count_dead else {}
         self.units = {layer: self._units(layer, value) for layer, value in self.layers.items() if count_dead}
         self.counted = {value for layer, value in self.units.items() if self._is_countable(layer, value)}
-
-    def _is_half(self, value: Value) -> bool:
-        data_type, node = self.shapes.data_type(value), value.producer
-        if not data_type and node and node.facts.kind in (Kind.LAYER, Kind.NORM):
-            data_type = next((found.data_type for found in map(origin, node.inputs) if found and found.is_float), 0)
-        return data_type == TensorProto.FLOAT16
 
     def _units(self, layer: Node, output: Value) -> Value:
         after = walks.activation_after(layer)
@@ -81,10 +80,20 @@ class _SignalProbe(Probe):
         return self.op(into, "ReduceMean", alive)
 
 
-def measure_signal(feeder: Feeder, guesses: Iterable[Guess], gpu: int | None, count_dead: bool = True) -> Signal:
+def advice_for(proto: ModelProto) -> str | None:
+    """Calibration helps only fresh weights that have not had it. A trained model would lose its training."""
+    with suppress(OnnxInitError):  # A recipe that cannot be read only costs the advice.
+        if made := recipe.recall(proto, recipe.REINIT):
+            return None if made.get("calibrate") else "`reinit --calibrate` scales each layer to fit"
+        if (swap := recipe.recall(proto, recipe.PRELU)) and swap.get("slope"):
+            return "`relu-to-prelu --slope 0` keeps a trained model's function"
+    return None
+
+
+def measure_signal(feeder: Feeder, guesses: Iterable[Guess], device: Device, count_dead: bool = True) -> Signal:
     graph = feeder.graph
     probe = _SignalProbe(graph, count_dead)
-    found = probe.measure(feeder, guesses, gpu)
+    found = probe.measure(feeder, guesses, device)
 
     def root(statistic: str, value: Value | None) -> float | None:
         return math.sqrt(found[statistic, value]) if (statistic, value) in found else None
@@ -112,4 +121,6 @@ def measure_signal(feeder: Feeder, guesses: Iterable[Guess], gpu: int | None, co
         next((name for name, rms in sizes if not rms <= EXPLODED_RMS), None),
         next((name for name, rms in sizes if 0 < rms < VANISHED_RMS), None),
         at_fault.name if at_fault else None,
+        probe.device_nodes,
+        advice_for(graph.model.proto),
     )

@@ -10,18 +10,20 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, helper
 
 from onnxinit.errors import OnnxInitError
-from onnxinit.storage import paths, wire
-from onnxinit.storage.model import DATA_FILE, Model, notes
-from onnxinit.storage.sources import Absent, FileRange, InMemory, Readable
-from onnxinit.storage.tensors import bits_of, dtype_of, nbytes_of, tensors
+from onnxinit.storage import paths, text, wire
+from onnxinit.storage.model import DATA_FILE, Model, clear, notes
+from onnxinit.storage.sources import Absent, FileRange, InMemory, Readable, whole
+from onnxinit.storage.tensors import bits_of, dtype_of, nbytes_of, sparse_indices, tensors
 
 ModelLike = str | os.PathLike[str] | ModelProto
 
 WEIGHTLESS = "TRT_WEIGHTLESS"  # Polygraphy's mark, in the doc_string of a tensor without values
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit on a message
+LFS_POINTER = b"version https://git-lfs"
+MAX_POINTER_BYTES = 1024  # by its specification
 _EXPORT = "Export it to ONNX first."
 _SIGNATURES = (  # offset, bytes there, what the file is
-    (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run `git lfs pull`."),
+    (0, LFS_POINTER, "a Git LFS pointer, not the model. Run `git lfs pull`."),
     (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch checkpoint. {_EXPORT}"),
     (0, b"\x80\x02", f"a pickle, such as a PyTorch checkpoint. {_EXPORT}"),
     (0, b"\x80\x04", f"a pickle, such as a PyTorch checkpoint. {_EXPORT}"),
@@ -41,8 +43,7 @@ def load(given: ModelLike, without_data: bool = False) -> Model:
     if isinstance(given, ModelProto):
         model, ranges = Model(given).copy(), list[range]()
     else:
-        proto, ranges = _skim(Path(given))
-        model = Model(proto, Path(given))
+        model, ranges = _read(Path(given))
     label = f"'{model.path}'" if model.path else "The model"
     if not model.proto.HasField("graph") or not (model.proto.opset_import or model.proto.ir_version in (1, 2)):
         raise OnnxInitError(f"{label} has no graph or no opset, so it is truncated or not ONNX. Export it again.")
@@ -54,12 +55,17 @@ def load(given: ModelLike, without_data: bool = False) -> Model:
             model.assign(tensor, _external(model, tensor, locate(notes(tensor).get("location", ""))), DATA_FILE)
         else:
             _adopt_inline(model, tensor, unclaimed)
+    for indices in sparse_indices(model.proto):
+        if indices.data_location == TensorProto.EXTERNAL:  # onnx's checker reads them, so they move into the proto.
+            values = whole(_external(model, indices, locate(notes(indices).get("location", ""))))
+            clear(indices)
+            indices.raw_data = values
     if unclaimed:
         raise OnnxInitError(f"{label} stores a tensor's values twice, so it is damaged. Export it again.")
     return model
 
 
-def _skim(path: Path) -> tuple[ModelProto, list[range]]:
+def _read(path: Path) -> tuple[Model, list[range]]:
     try:
         if path.is_dir():
             raise OnnxInitError(f"'{path}' is a folder. Pass the .onnx file inside it.")
@@ -69,9 +75,11 @@ def _skim(path: Path) -> tuple[ModelProto, list[range]]:
             size, head = path.stat().st_size, file.read(32).lower()
             if not size:
                 raise OnnxInitError(f"'{path}' is empty. Download or export it again.")
+            if text.text_format(path) and not head.startswith((text.BINARY_START, LFS_POINTER)):
+                return Model(text.parse(path, path.read_bytes()), path, is_text=True), []
             try:
                 data, ranges = wire.skim(file, size)
-                return ModelProto.FromString(data), ranges
+                return Model(ModelProto.FromString(data), path), ranges
             except DecodeError as error:
                 raise OnnxInitError(f"'{path}' is {_diagnosis(head, error)}") from error
     except OSError as error:
@@ -111,7 +119,10 @@ def _external(model: Model, tensor: TensorProto, path: Path | None) -> Readable:
     if not (offset + length).isdecimal():
         raise OnnxInitError(f"Tensor {tensor.name!r} has a bad offset or length in its data file. Export it again.")
     _require_length(tensor, int(length) or needed, needed)
-    if int(offset) + needed > path.stat().st_size:
+    size = path.stat().st_size
+    if size < MAX_POINTER_BYTES and FileRange(path, 0, size).read(0, size).startswith(LFS_POINTER):
+        raise OnnxInitError(f"Data file {where['location']!r} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if int(offset) + needed > size:
         raise OnnxInitError(
             f"Data file {where['location']!r} ends before tensor {tensor.name!r} does. Download it again."
         )
@@ -123,9 +134,13 @@ def _adopt_inline(model: Model, tensor: TensorProto, unclaimed: dict[int, range]
     """Check the length of a tensor that the model file holds, and give it a source if it is large or weightless."""
     del tensor.external_data[:]
     needed = nbytes_of(tensor)
-    home = "raw_data" if tensor.HasField("raw_data") else helper.tensor_dtype_to_field(tensor.data_type)
+    typed = helper.tensor_dtype_to_field(tensor.data_type)
+    is_marked = WEIGHTLESS in str(tensor.doc_string)
+    if is_marked and getattr(tensor, typed) and not tensor.raw_data:
+        tensor.ClearField("raw_data")  # Polygraphy empties that alone, and leaves the trained values in here.
+    home = "raw_data" if tensor.HasField("raw_data") else typed
     values = getattr(tensor, home)
-    if needed and not values and WEIGHTLESS in tensor.doc_string:
+    if needed and not values and is_marked:
         model.assign(tensor, Absent(tensor.name, needed))
     elif home in wire.PAYLOAD_FIELDS:
         data = values if home == "raw_data" else np.asarray(values, _TYPED[home]).tobytes()

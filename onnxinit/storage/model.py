@@ -26,6 +26,7 @@ class Model:
     path: Path | None = None
     sources: list[Source] = field(default_factory=list)
     data_files: set[Path] = field(default_factory=set)
+    is_text: bool = False  # its file is in a text format, which no runtime reads
 
     @property
     def files(self) -> list[Path]:

@@ -1,7 +1,9 @@
 """Which files a model may read, and which may be written."""
 
 import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from onnxinit.errors import OnnxInitError
@@ -32,30 +34,53 @@ def data_file(model: Path | None, location: str, may_be_missing: bool) -> Path |
     )
 
 
-def data_path(output: Path) -> Path:
-    return output.with_name(f"{output.name}.data")
+def data_path(output: Path, number: int = 0) -> Path:
+    return output.with_name(f"{output.name}.{number}.data" if number else f"{output.name}.data")
 
 
-def default_output(model: Path, tag: str) -> Path:
+def is_data_of(path: Path, output: Path) -> bool:
+    return bool(re.fullmatch(rf"{re.escape(output.name)}(\.\d+)?\.data", path.name))
+
+
+def default_output(model: Path, tag: str, is_text: bool) -> Path:
+    if is_text:
+        return model.with_suffix(f".{tag}{model.suffix}")
     stem = model.stem if model.suffix.lower() == ".onnx" else model.name
     return model.with_name(f"{stem}.{tag}.onnx")
 
 
+def is_utf8(name: str) -> bool:
+    return name.encode(errors="replace").decode() == name
+
+
 def require_replaceable(output: Path, sources: Iterable[Path]) -> None:
     """Refuse an output that is no ordinary file in an existing folder, or is one of the sources under any name."""
-    if output.name.encode(errors="replace").decode() != output.name:
+    if not is_utf8(output.name):
         raise OnnxInitError("The output's name is not UTF-8, which ONNX needs for a data file. Pass another to -o.")
     try:
         if output.exists() and not output.is_file():
             kind = "a folder" if output.is_dir() else "not a regular file"
             raise OnnxInitError(f"The output '{output}' is {kind}. Pass a file name to -o.")
+        if output.is_symlink() and _is_standard_stream(output):
+            raise OnnxInitError(f"The output '{output}' is a link to a standard stream. Pass a file name to -o.")
         if not output.parent.is_dir():
             raise OnnxInitError(f"The output's folder '{output.parent}' does not exist. Create it, or change -o.")
         for source in sources:
             if output.exists() and output.samefile(source):
-                raise OnnxInitError(f"Writing '{output}' would replace the source '{source}'. Pass another name to -o.")
+                raise OnnxInitError(
+                    f"Writing '{output}' would replace the source or input '{source}'. Pass another name to -o."
+                )
     except OSError as error:
         raise unwritable(output, error) from error
+
+
+def _is_standard_stream(path: Path) -> bool:
+    """Such as /dev/stdout, which is a regular file while the stream is redirected to one."""
+    for descriptor in (0, 1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return True
+    return False
 
 
 def unwritable(output: Path, error: OSError) -> OnnxInitError:

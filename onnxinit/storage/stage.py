@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from onnxinit.errors import OnnxInitError
@@ -12,47 +14,87 @@ from onnxinit.storage import paths
 from onnxinit.storage.load import load
 from onnxinit.storage.scratch import scratch_folder
 
+OUR_METADATA = "onnxinit"  # how the key of each entry that we add to a model starts
+
+
+class Stage:
+    """The place to write an output, and the name for its data file if it needs one."""
+
+    def __init__(self, path: Path, output: Path, protected: list[Path]) -> None:
+        self.path, self._output, self._protected = path, output, protected
+        self.data_name: str | None = None
+
+    def name_data_file(self) -> str:
+        """Take the usual name, or a numbered one if a file that is not ours to replace has it."""
+        with _locked(self._output):
+            ours = self._our_data_files()
+            choices = (paths.data_path(self._output, number) for number in count())
+            self.data_name = next(path.name for path in choices if path in ours or not os.path.lexists(path))
+        return self.data_name
+
+    def publish(self, sources: list[Path]) -> None:
+        """Remove the old model, then move the data, then the model, so that no model ever meets another's data."""
+        for path in self.path.parent.iterdir():
+            _restrict(path, [*sources, *filter(Path.exists, [self._output])])
+        if self.data_name is None:
+            self._replace(self._our_data_files(), None)
+            return
+        with _locked(self._output):
+            ours, data = self._our_data_files(), self._output.with_name(self.data_name)
+            if os.path.lexists(data) and data not in ours:
+                raise OnnxInitError(f"Another program has written '{data}' meanwhile. Run the command again.")
+            self._replace(ours, data)
+
+    def _replace(self, old_data: list[Path], data: Path | None) -> None:
+        for path in (self._output, *old_data):  # Renaming over a file makes ext4 write the new one to disk first.
+            path.unlink(missing_ok=True)
+        if data:
+            self.path.with_name(data.name).replace(data)
+        self.path.replace(self._output)
+
+    def _our_data_files(self) -> list[Path]:
+        """Those that the model about to be replaced points at, if we wrote it under this name.
+
+        Any other may hold another model's training: that of a backup, or of a model that was renamed.
+        """
+        output = self._output
+        beside = [path for path in output.parent.glob("*.data") if paths.is_data_of(path, output)]
+        with suppress(OnnxInitError):
+            old = load(output) if beside and not output.is_symlink() else None
+            if old and any(str(entry.key).startswith(OUR_METADATA) for entry in old.proto.metadata_props):
+                used = (path for path in beside if not path.is_symlink() and path.resolve() in old.data_files)
+                return [path for path in used if not any(map(path.samefile, self._protected))]
+        return []
+
 
 @contextmanager
-def staging(output: Path, protected: list[Path]) -> Iterator[Path]:
-    """Yield the path to write to. It becomes `output` if the block ends well, and is removed otherwise."""
+def staging(output: Path, sources: list[Path], inputs: list[Path] | None = None) -> Iterator[Stage]:
+    """What is written at the stage becomes `output` if the block ends well, and is removed otherwise."""
+    protected = [*sources, *(inputs or ())]
     paths.require_replaceable(output, protected)
     try:
         with scratch_folder(output.parent) as folder:
-            staged = folder / output.name
-            yield staged
-            if paths.data_path(staged).exists():
-                paths.require_replaceable(paths.data_path(output), protected)
-                _publish_with_data(staged, output)
-            else:
-                orphan = _own_data_file(output)
-                _publish(staged, output)
-                if orphan and not any(map(orphan.samefile, protected)):
-                    orphan.unlink(missing_ok=True)
+            stage = Stage(folder / output.name, output, protected)
+            yield stage
+            stage.publish(sources)
     except OSError as error:
         raise paths.unwritable(output, error) from error
 
 
-def _publish(staged: Path, output: Path) -> None:
-    output.unlink(missing_ok=True)  # Renaming over a file makes ext4 write the new one to disk first.
-    staged.replace(output)
-
-
-def _publish_with_data(staged: Path, output: Path) -> None:
-    """Remove the old model, then move the data, then the model, so that no model ever meets another's data."""
-    from filelock import FileLock  # slow to import, and a single file needs no lock
+def _locked(output: Path) -> AbstractContextManager[object]:
+    """Keep two runs on one output apart. This kind of lock removes its file, and outlives no crash."""
+    from filelock import SoftFileLock  # slow to import, and a single file needs no lock
 
     key = hashlib.sha256(os.fsencode(output.parent.resolve() / output.name)).hexdigest()[:32]
-    with FileLock(Path(tempfile.gettempdir(), f"onnxinit-{key}.lock"), mode=0o666):
-        output.unlink(missing_ok=True)
-        _publish(paths.data_path(staged), paths.data_path(output))
-        _publish(staged, output)
+    return SoftFileLock(Path(tempfile.gettempdir(), f"onnxinit-{key}.lock"))
 
 
-def _own_data_file(output: Path) -> Path | None:
-    """Return the data file that belongs to the model about to be replaced, lest its values stay behind."""
-    data = paths.data_path(output)
-    with suppress(OnnxInitError):
-        if os.path.isfile(data) and data.resolve() in load(output).data_files:  # noqa: PTH113
-            return data
-    return None
+def _restrict(path: Path, models: list[Path]) -> None:
+    """Give others no access to it that they lack to any of these. Another group's members count as others."""
+    own = path.stat()
+    mode = stat.S_IMODE(own.st_mode)
+    for other in map(Path.stat, models):
+        others = other.st_mode & stat.S_IRWXO
+        mode &= stat.S_IRWXU | others | (other.st_mode & stat.S_IRWXG if other.st_gid == own.st_gid else others << 3)
+    if mode != stat.S_IMODE(own.st_mode):
+        path.chmod(mode)

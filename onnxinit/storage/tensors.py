@@ -10,8 +10,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, TensorPr
 
 DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data", "string_data")
 _PACKED_BITS = {"int2": 2, "int4": 4, "float4_": 4, "float6_": 6}
-_TENSOR_ATTRIBUTES = {AttributeProto.TENSOR, AttributeProto.TENSORS}
-_TENSOR_ATTRIBUTES |= {AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS, AttributeProto.UNDEFINED}
+_SPARSE_ATTRIBUTES = {AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS}
+_TENSOR_ATTRIBUTES = {AttributeProto.TENSOR, AttributeProto.TENSORS, AttributeProto.UNDEFINED, *_SPARSE_ATTRIBUTES}
 
 
 @cache
@@ -66,3 +66,11 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
             yield from (sparse.values for sparse in body.sparse_initializer)
         for attribute in attributes:
             yield from tensors_in(attribute)
+
+
+def sparse_indices(model: ModelProto) -> Iterator[TensorProto]:
+    for body, attributes in bodies(model):
+        sparse = list(body.sparse_initializer) if isinstance(body, GraphProto) else []
+        for attribute in (each for each in attributes if each.type in _SPARSE_ATTRIBUTES):
+            sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
+        yield from (tensor.indices for tensor in sparse)

@@ -4,12 +4,13 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
 from onnxinit.errors import OnnxInitError
-from onnxinit.storage import paths, wire
+from onnxinit.storage import paths, text, wire
 from onnxinit.storage.load import MAX_FILE_BYTES
 from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
 from onnxinit.storage.sources import FileRange, InMemory, Source, whole
@@ -23,9 +24,9 @@ BATCH_BYTES = 1 << 18
 MAX_WORKERS = 16  # each holds a few chunks; more would outrun any disk and break the memory promise
 
 
-def write(model: Model, path: Path, external: bool = False, progress: Progress | None = None) -> bool:
-    """Write the model, and say whether it has a data file. Tensors go where they were, if they fit."""
-    proto, data_path = model.copy().proto, paths.data_path(path)
+def write(model: Model, path: Path, name_data: Callable[[], str], external: bool, progress: Progress | None) -> None:
+    """Write the model. Tensors go where they were, if they fit. `name_data` is asked if a data file is needed."""
+    proto, data_name, is_text = model.copy().proto, cache(name_data), text.text_format(path)
     linked = [(tensor, model.source(tensor), own) for tensor in tensors(proto) if (own := notes(tensor))]
     inline_bytes = sum(source.nbytes for _, source, own in linked if source and own[HOME] != DATA_FILE)
     # A link is longer than the tags and lengths that replace it, so this sum errs on the safe side.
@@ -36,15 +37,19 @@ def write(model: Model, path: Path, external: bool = False, progress: Progress |
         source, home = found or InMemory(tensor.raw_data), own[HOME]
         clear(tensor, own)
         if external or home == DATA_FILE:
-            _point(tensor, data_path.name, _append(data, source), source.nbytes)
+            _point(tensor, data_name(), _append(data, source), source.nbytes)
         else:
-            tensor.MergeFromString(wire.field(home, wire.token(len(inline))))
+            tensor.MergeFromString(wire.field(home, whole(source) if is_text else wire.token(len(inline))))
             inline.append(source)
     layout: Layout = []
-    for piece in wire.splice(proto.SerializeToString(), inline, lambda source: source.nbytes):
+    pieces = [text.serialize(path, proto)] if is_text else wire.splice(proto.SerializeToString(), inline, _nbytes)
+    for piece in pieces:
         layout.append((_end(layout), InMemory(piece) if isinstance(piece, bytes) else piece))
-    _stream({path: layout, data_path: data} if data else {path: layout}, progress)
-    return bool(data)
+    _stream({path: layout, path.with_name(data_name()): data} if data else {path: layout}, progress)
+
+
+def _nbytes(source: Source) -> int:
+    return source.nbytes
 
 
 def to_proto(model: Model) -> ModelProto:
@@ -68,7 +73,7 @@ def point_at_files(model: Model, scratch: Path) -> Path:
     """
     linked = [(tensor, source) for tensor in tensors(model.proto) if (source := model.source(tensor))]
     ranges = [source for _, source in linked if isinstance(source, FileRange)]
-    if len(ranges) < len(linked):
+    if len(ranges) < len(linked) or not all(paths.is_utf8(path.name) for path in {span.path for span in ranges}):
         spill, layout = scratch / "values", Layout()
         ranges = [FileRange(spill, _append(layout, source), source.nbytes) for _, source in linked]
         _stream({spill: layout}, None)

@@ -40,8 +40,8 @@ def _written(node: Node, value: Value, found: dict[Value, Channels], shapes: Sha
         scale = node.input(1)
         per_channel = scale and scale.bulk and node.has(Trait.SCALES_CHANNELS)
         return Channels(1 - len(shape), scale.bulk if scale and per_channel else before and before.size)
-    if kind in (Kind.NORM, Kind.POINTWISE):
-        return before or _of_vector(node, shapes)
+    if kind in (Kind.NORM, Kind.POINTWISE):  # A vector of a channels-first norm is not aligned at the end.
+        return before or (None if node.has(Trait.CHANNELS_FIRST) else _of_vector(node, shapes))
     if before is None or kind is Kind.POOL:
         return before
     if node.has(Trait.JOINS):

@@ -74,13 +74,10 @@ class Constancy:
 
     def _is_doubtful(self, stored: Stored) -> bool:
         """Whether a tensor that has no proof looks like a formula all the same."""
-        if (
-            stored.size == 1
-            or not self._is_readable(stored)
-            or not stored.is_float
-            or self._is_noise_at_a_glance(stored)
-        ):
+        if stored.size == 1 or not self._is_readable(stored) or self._is_noise_at_a_glance(stored):
             return False
+        if not stored.is_float and (not self._step(stored) or stored.size <= 2 * FEW):
+            return bool(self._step(stored))  # So few codes cannot tell a rounded filter from a weight.
         block = self._blocks(stored, 1)[0]
         is_regular = stored.size > FEW and not self._is_noise(stored, block)
         # Many values that all fit a half-precision type were made in it, and recur by chance.

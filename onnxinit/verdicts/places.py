@@ -19,7 +19,7 @@ class Slot(Enum):
     WEIGHT = auto()  # of a layer. Transforms and filters stand there too.
     NORM = auto()  # a layer's bias, a norm's input or a slope, which hardly anything but a parameter is
     BESIDE_LAYER = auto()  # a scale or a shift for each channel, written as arithmetic
-    LOOKED_UP = auto()  # a list from which the input picks
+    LOOKED_UP = auto()  # a list from which the input picks, or the edges of its bins
     SETTING = auto()
     OPEN = auto()  # says nothing
 
@@ -46,8 +46,8 @@ def place_of(stored: Stored, use: Use, shapes: Shapes) -> Place:
         return Place(role, _of_norm_role(stored, use, node))
     if role in (Role.ADDEND, Role.FACTOR) and use.end.slot >= 0:
         return _in_arithmetic(stored, use, role, node)
-    if role is Role.THRESHOLD and not stored.is_vector:  # such as a weight whose signs are taken
-        role = Role.DATA
+    if role is Role.THRESHOLD and stored.size > 1:  # A matrix may be a weight whose signs are taken.
+        return Place(role, Slot.LOOKED_UP) if stored.is_vector else Place(Role.DATA, Slot.OPEN)
     return Place(role, Slot.SETTING if role is Role.SETTING else Slot.OPEN)
 
 
@@ -70,6 +70,8 @@ def _in_arithmetic(stored: Stored, use: Use, role: Role, node: Node) -> Place:
     if role is Role.ADDEND:
         is_shift = stored.is_vector or ((partner := walks.affine_partner(node)) and partner.shape == stored.shape)
         return Place(Role.BIAS, slot) if is_shift else Place(Role.DATA, Slot.OPEN)
+    if walks.slope_sign(node):
+        return Place(Role.SLOPE, Slot.NORM if stored.size > 1 else Slot.OPEN)
     if stored.size == 1:
         return Place(role, slot)
     if not stored.is_vector and (conv := walks.convolution_of_product(node)):

@@ -29,6 +29,8 @@ from onnxinit.verdicts.uses import Use
 # deviations, image statistics or a switch.
 MOST_LEVELS = {Slot.WEIGHT: 4, Slot.BESIDE_LAYER: 4, Slot.LOOKED_UP: 2}
 MANY_READERS = 4  # of one half-precision number, which trained numbers do not have by chance
+# The odds for a recorded parameter. Closed forms pass, since a record also names those that only lent their shape.
+FROZEN = 2e-4
 MAX_EPSILON = 1e-4
 MAX_SUMMED = 1 << 20  # values that are read to see whether they are all the same
 MAX_UNREAD_INTEGER = 64  # A larger lone one may count training steps.
@@ -95,7 +97,9 @@ class Policy:
         values = stored.read()
         if stored.is_text and stored.size == 1 and not values[0].decode(errors="replace")[:1].isalnum():
             return Proof("values", "a marker or a separator")
-        if not stored.is_text and (np.isnan(values).all() or (len(values) > 1 and (np.diff(values) == 1).all())):
+        if not stored.is_text and len(values) == 1 and (np.isnan(values[0]) or values[0] in (-1, 0, 1)):
+            return Proof("values", "a marker")
+        if not stored.is_text and len(values) > 1 and (np.isnan(values).all() or (np.diff(values) == 1).all()):
             return Proof("values", "a count")
         return self.constancy.proof(stored) if stored.size > FEW else None
 
@@ -120,7 +124,8 @@ class Policy:
             return Proof("place", "an epsilon")
         if place.slot in MOST_LEVELS and len(np.unique(stored.read())) > MOST_LEVELS[place.slot]:
             return Proof("values", "a count") if (np.diff(stored.read()) == 1).all() else None
-        if self.constancy.is_short(stored, self._odds(stored, use, source)):
+        is_varied_parameter = source is Source.PARAMETER and stored.constant() is None
+        if not is_varied_parameter and self.constancy.is_short(stored, self._odds(stored, use, source)):
             return Proof("values", "a short number" if stored.size == 1 else "a few short numbers")
         return self.constancy.proof(stored) if stored.size > 2 and stored.bits > 16 else None
 
@@ -134,12 +139,12 @@ class Policy:
     def _odds(self, stored: Stored, use: Use, source: Source | None) -> float:
         """In half precision a trained number is often short by chance, so its neighbours are asked too."""
         node = use.end.node
+        if source is Source.PARAMETER:
+            return 0 if stored.bits == 16 else FROZEN
         if stored.bits != 16 or not node:
             return ALONE
         partner = walks.affine_partner(node)
-        if source is Source.PARAMETER or (
-            partner and partner.size == 1 and not self.constancy.is_short(partner, SUPPORTED)
-        ):
+        if partner and partner.size == 1 and not self.constancy.is_short(partner, SUPPORTED):
             return 0
         if self._half_readers[stored.read().tobytes()] >= MANY_READERS:
             return LIKELY
@@ -171,6 +176,8 @@ class Policy:
         if place.slot is Slot.NORM or place.role in (Role.OPAQUE, Role.VOCABULARY, Role.UNREAD) or stored.absent:
             return "exporter" if source is Source.PARAMETER else "place"
         if source is Source.CODE or (source is Source.BUFFER and place.slot is not Slot.BESIDE_LAYER):
+            return "assumed"
+        if source is Source.PARAMETER and stored.size == 1 and self.constancy.is_short(stored, ALONE):
             return "assumed"
         is_neutral = place.slot is Slot.BESIDE_LAYER and stored.constant() in (0, 1)
         if not is_neutral and self.constancy.is_doubtful(stored):

@@ -146,6 +146,8 @@ def _pointwise(node: Node, slot: int, value: Value, role: Role) -> Role:
             return Role.STATE if role in DRAWN else Role.ADDEND
         is_distance_from_one = role in ONES and any(scalar(other) == 1 for other in operands if other is not main)
         return Role.BIAS if is_distance_from_one else role
+    if node.has(Trait.EXPONENTIAL) and role is Role.BIAS:  # the p of log(1 - exp(p)), where 0 would give infinity
+        return Role.DECAY
     if node.has(Trait.SQUASHES) and role in ONES | ZEROS:
         return Role.STATE
     if node.has(Trait.LOGARITHM) or (node.has(Trait.NEEDS_POSITIVE) and role in ONES):

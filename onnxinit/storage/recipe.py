@@ -34,3 +34,8 @@ def recall(proto: ModelProto, key: str) -> dict[str, Any] | None:
     if newer:
         raise OnnxInitError(f"The metadata entry {key!r} has format {recipe['format']}. Upgrade onnxinit to read it.")
     return recipe
+
+
+def is_fresh(proto: ModelProto) -> bool:
+    """Whether `reinit` made it, so that there is no training to lose."""
+    return any(entry.key == REINIT for entry in proto.metadata_props)
