@@ -63,8 +63,9 @@ def relu_to_prelu(
     recipe.record(loaded.proto, recipe.PRELU, slope=slope, channel_shared=channel_shared, **choice.recipe())
 
     def check(staged: Model, bench: Bench) -> Verification:
-        source, feeder = bench.runner(destination.source), Feeder(index(staged), feeds)
-        run = verify_run(bench.runner(staged), source, feeder)
+        subject, source = bench.runner(staged), bench.runner(destination.source)
+        feeder = Feeder(subject.indexed(), feeds)
+        run = verify_run(subject, source, feeder)
         if problem := half_overflow(feeder, run):
             if not half_overflow(Feeder(index(source.model), feeds), run):
                 raise failure(problem, advice_for(staged.proto))

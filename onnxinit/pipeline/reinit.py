@@ -100,7 +100,8 @@ def reinit(
     recipe.record(loaded.proto, recipe.REINIT, **asdict(rule), seed=seed, slope=slope, **extras, **choice.recipe())
 
     def check(staged: Model, bench: Bench) -> Verification:
-        subject, feeder = bench.runner(staged), Feeder(index(staged), feeds)
+        subject = bench.runner(staged)
+        feeder = Feeder(subject.indexed(), feeds)
         run = verify_run(subject, bench.runner(destination.source), feeder)
         judge_health(subject, feeder, run)
         return run.verification

@@ -1,10 +1,13 @@
 """The models that one command runs, on one device."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import numpy as np
 
 from onnxinit.errors import CannotRunError
+from onnxinit.graph.index import index
+from onnxinit.graph.nodes import Graph
 from onnxinit.runtime import outputs as measure
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.feeds import Feeds
@@ -62,13 +65,20 @@ class Runner:
                 self.error = error
         return self.error
 
+    def indexed(self) -> Graph:
+        """Index the model while the worker opens it."""
+        with ThreadPoolExecutor(1) as pool:
+            graph = pool.submit(index, self.model)
+            _ = self.load_error
+            return graph.result()
+
     def _open(self) -> Session:
         model, bench = self.model, self.bench
         if model.absent_bytes and any(isinstance(model.source(tensor), Absent) for tensor in tensors(model.proto)):
             raise NoWeightsError("it has no weights")
         if not bench.device.is_cpu:
             bench.release()
-        return self._stack.enter_context(session_for(model, bench.device, bench.light, True, bench.may_never_stop))
+        return self._stack.enter_context(session_for(model, bench.device, bench.light, from_file=True))
 
     @property
     def session(self) -> Session:
@@ -84,7 +94,7 @@ class Runner:
         for name, value in feeds.items():
             if isinstance(value, np.ndarray) and "float" in value.dtype.name and types.get(name):
                 cast[name] = value.astype(dtype_of(types[name]), copy=False)
-        return self.session.run(cast, is_retry)
+        return self.session.run(cast, is_retry, self.bench.may_never_stop)
 
     def attempt(self, feeds: Feeds, is_retry: bool = False) -> Outputs | None:
         """Return the outputs, if it runs and they are finite."""

@@ -43,16 +43,18 @@ class Probe(Lowered):
             return {}
         # One output, since ONNX Runtime's time grows faster than their number.
         joined = flat.graph.output.add(name=self.op(flat.graph, "Concat", *reports.values(), axis=0)).name
-        with session_for(self.graph.model.copy(flat), device, may_never_stop=bool(open_loops(self.graph))) as session:
+        may_never_stop = bool(open_loops(self.graph))
+        with session_for(self.graph.model.copy(flat), device) as session:
             self.provider, self.device_nodes = session.provider, session.device_nodes
             for guess in guesses:
                 self.feeds = feeder.feeds(guess)
                 try:
                     wide = {name: _widened(value) for name, value in self.feeds.items()}
-                    self.outputs = session.run(wide, is_retry=bool(problems) and guess.size > LARGE_IMAGES[0].size)
+                    is_retry = bool(problems) and guess.size > LARGE_IMAGES[0].size
+                    self.outputs = session.run(wide, is_retry, may_never_stop)
                 except CannotRunError as problem:
                     problems.append(problem)
-                    if isinstance(problem, OutOfTimeError) and open_loops(self.graph):
+                    if isinstance(problem, OutOfTimeError) and may_never_stop:
                         break
                     continue
                 found = self.outputs.pop(joined)

@@ -103,11 +103,11 @@ class Session:
             self.device_nodes = sum(provider == self.provider for provider, _ in placed)
         return self._worker
 
-    def run(self, feeds: Mapping[str, Any], is_retry: bool = False) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, Any], is_retry: bool = False, may_never_stop: bool = False) -> dict[str, Any]:
         """`is_retry` says that the inputs are a further guess, which must stay cheap."""
         given = {name: _packed(value) for name, value in feeds.items()}
         with _translated():
-            outputs = self._open().call(self.budgets.running(is_retry), "run", self._key, given)
+            outputs = self._open().call(self.budgets.running(is_retry, may_never_stop), "run", self._key, given)
         return {name: _unpacked(value) for name, value in outputs.items()}
 
     def close(self) -> None:
@@ -119,11 +119,9 @@ class Session:
 
 
 @contextlib.contextmanager
-def session_for(
-    model: Model, device: Device, light: bool = True, from_file: bool = False, may_never_stop: bool = False
-) -> Iterator[Session]:
+def session_for(model: Model, device: Device, light: bool = True, from_file: bool = False) -> Iterator[Session]:
     """Open a model's own file, or else a copy of its proto, whose values go to a temporary file if they are in none."""
-    budgets = Budgets(model, device, may_never_stop)
+    budgets = Budgets(model, device)
     light = light or not budgets.fits_twice
     with contextlib.ExitStack() as stack:
         if from_file and model.path and not model.is_text and is_utf8(model.path.name):
