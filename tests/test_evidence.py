@@ -322,3 +322,45 @@ def test_a_logarithm_of_a_probability_becomes_one_again():
     text = """(float[2,4] x) => (float[2,4] y) { p = Exp(t)  q = Sub(one, p)  l = Log(q)  m = MatMul(x, w)
         y = Add(m, l) }"""
     assert onnxinit.reinit(build(text, t=-abs(noise(4)), one=1.0, w=(4, 4))).verification.status == "verified"
+
+
+NORMED = "a = Mul(h, t)  y = Add(a, shift)"
+FEW_VALUES = {
+    "step_count": ("y = Identity(h)", np.int64(4711), (False, "place")),
+    "unread_axis": ("y = Identity(h)", np.int64(64), (True, "place")),
+    "unread_end_of_a_slice": ("y = Identity(h)", np.int64(2**31 - 1), (True, "place")),
+    "computed_epsilon": ("a = Add(h, t)  y = Sqrt(a)", np.float32(1.2345678e-6), (True, "place")),
+    "no_epsilon": ("a = Add(h, t)  y = Sqrt(a)", np.float32(1.2345678e-3), (False, "assumed")),
+    "progression": ("y = Add(h, t)", np.float32([[10 ** (-at / 1.5)] for at in range(3)]), (True, "values")),
+    "folded_norm": (NORMED, SCALAR, (False, "place")),
+    "folded_norm_of_a_table": (NORMED, noise(2, 32), (False, "place")),
+    "statistics_of_the_input": (NORMED.replace("(h", "(x"), SCALAR, (False, "assumed")),
+    "bias": ("y = Gemm(h, w, t)", noise(32), (False, "place")),
+    "untrained_scale": ("y = Mul(m, t)", np.ones(32, "f"), (False, "place")),
+    "untrained_shift": ("y = Add(m, t)", np.zeros(32, "f"), (False, "place")),
+    "scale_of_one_other_value": ("y = Mul(m, t)", np.full(32, 0.5, "f"), (False, "assumed")),
+}
+
+
+@pytest.mark.parametrize("name", FEW_VALUES)
+def test_each_verdict_has_its_evidence(name):
+    nodes, values, expected = FEW_VALUES[name]
+    assert row(build(LAYER.format(nodes), w=(32, 32), t=values, shift=values.shape)) == expected
+
+
+def test_a_norm_s_input_is_kept_only_as_code():
+    for source, expected in (("net.freq", (True, "exporter")), ("net.gain", (False, "exporter"))):
+        model = dynamo(np.linspace(1, 2, 32, dtype="f"), source)
+        model.graph.node[-1].op_type = "LayerNormalization"
+        assert row(model) == expected
+
+
+def test_a_few_integers_after_an_integer_product_are_its_bias():
+    text = "(uint8[2,8] x) => (int32[2,4] y) { m = MatMulInteger(x, w)  y = Add(m, t) }"
+    assert not row(build(text, w=(9 * noise(8, 4)).astype(np.int8), t=np.int32([3, -70, 12, 5])))[0]
+
+
+@pytest.mark.parametrize(("category", "kept"), [(-1, True), (0, True), (1, True), (2, False), (90210, False)])
+def test_a_lone_category_is_kept_only_as_a_marker(category, kept):
+    text = f"(int64[2] x) => (float[2,1] y) {{ y = ai.onnx.ml.OneHotEncoder<cats_int64s=[{category}]>(x) }}"
+    assert row(build(text), "y.cats_int64s")[0] == kept

@@ -8,12 +8,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 from helpers import arrays, build, cli, conv_relu, files, noise, save, stack
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import onnxinit
 from onnxinit import OnnxInitError
+from onnxinit.graph.index import index
 from onnxinit.pipeline import deliver
-from onnxinit.runtime import budgets, child, session
+from onnxinit.runtime import budgets, child, devices, session
+from onnxinit.storage.load import load
 
 DECODER = """(float[1,4] x) => (float[1,4] y) { [decode] y = Loop("", go, x) <body = b (int64 i, bool c, float[1,4] h)
     => (bool d, float[1,4] g) { s = Gemm(h, w, b)  g = Tanh(s)  t = Mul(g, zero)  u = Add(t, stop)
@@ -234,3 +236,65 @@ def test_a_slope_that_wakes_a_dead_channel_into_overflow_fails_with_the_way_out(
     with pytest.raises(OnnxInitError, match="--slope 0` keeps"):
         onnxinit.relu_to_prelu(model)
     assert onnxinit.relu_to_prelu(model, slope=0).verification.status == "verified"
+
+
+@pytest.mark.parametrize(
+    ("count", "is_retry", "seconds"), [(10, False, 600), (10, True, 10), (2**62, False, 5), (None, False, 5)]
+)
+def test_the_budgets_are_the_documented_ones(count, is_retry, seconds):
+    text = DECODER if count is None else DECODER.replace('Loop(""', "Loop(count")
+    model = build(text, w=(1000, 250), b=(4,), stop=(4,), go=np.bool_(True), zero=0.0, one=1.0, count=count or 0)
+    graph = index(load(model))
+    for device, extra in ((devices.CPU, 0.2), (devices.Device("webgpu"), 120.2)):
+        limits = budgets.Budgets(graph.model, device)
+        found = limits.running(is_retry, bool(budgets.open_loops(graph)))
+        assert (limits.opening.seconds, found.seconds) == pytest.approx((600 + extra, seconds + extra))
+        assert found.memory_bytes == ((768 << 20) + 3e6 if is_retry else np.inf)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "where"),
+    [
+        ("b = Mul(x, large)  [narrow] c = Cast<to=10>(b)  d = Mul(c, tiny)", "narrow"),
+        ("c = Cast<to=10>(x)  a = Abs(c)  [down] n = Mul(a, low)  s = Add(n, low)  d = Mul(s, tiny)", "down"),
+    ],
+)
+def test_an_overflow_is_found_between_float32_ends_and_of_either_sign(nodes, where):
+    text = f"(float[4,8] x) => (float[4,8] y) {{ {nodes}  y = Cast<to=1>(d) }}"
+    with pytest.raises(OnnxInitError, match=f"float16's range at '{where}'"):
+        onnxinit.verify(build(text, large=1e6, tiny=np.float16(1e-4), low=np.float16(-6e4)))
+
+
+def test_a_float16_copy_is_fed_its_float32_source_s_inputs():
+    found = onnxinit.verify(stack(2, kind="float16", dtype=np.float16), stack(2), tolerance=0.01).verification
+    assert found.status == "verified" and found.outputs[0].source_shape == (1, 64)
+
+
+def test_nan_inside_a_sequence_is_found():
+    model = build("(float[2,4] x) => (seq(float[2,4]) y) { l = Log(x)  y = SequenceConstruct(x, l) }")
+    (output,) = onnxinit.verify(model, inputs={"x": 2}).verification.outputs
+    assert (output.dtype, output.shape, output.peak) == ("sequence", (2,), 2)
+    with pytest.raises(OnnxInitError, match="not finite"):
+        onnxinit.verify(model, inputs={"x": -1})
+
+
+def test_an_explosion_is_the_model_s_fault_on_made_up_inputs_too():
+    with pytest.raises(OnnxInitError, match=r"not finite.*'fc"):
+        onnxinit.verify(onnxinit.reinit(stack(12), magnitude=1e11, verify=False).model)
+
+
+def test_a_lone_nan_is_a_marker_and_no_broken_weight():
+    model = build("(float[2,4] x) => (float[2,4] y) { y = Add(x, marker) }", marker=np.nan)
+    assert onnxinit.verify(model).verification.status == "unverified"
+
+
+def test_what_only_the_full_checker_rejects_is_a_warning():
+    model = conv_relu()
+    model.graph.value_info.append(helper.make_tensor_value_info("c", 1, [1, 1, 6, 8]))
+    assert "checker objects" in onnxinit.verify(model).verification.warnings[0]
+    assert not any("checker" in warning for warning in onnxinit.reinit(model).verification.warnings)
+
+
+def test_a_small_constant_gives_an_exploded_output_no_units():
+    text = "(float[2,4] x) => (float[2,4] y) { m = MatMul(x, w)  a = Add(m, x)  y = Mul(a, half) }"
+    assert "exploded" in onnxinit.verify(build(text, w=1e4 * noise(4, 4), half=0.5)).verification.warnings[0]

@@ -129,12 +129,19 @@ def test_the_proof_fails_when_zero_slopes_change_the_function():
         onnxinit.relu_to_prelu(build(text, mask=[0, 0, 0, -np.inf]))
 
 
-def test_a_run_gives_the_rank_that_inference_cannot():
-    text = """(float[1,4,4,4] x, int64[4] s) => (float y) { c = Conv(x, w)  n = Shape(c)  z = Mul(s, zero)
-        k = Add(n, z)  p = Compress(k, all)  e = Expand(c, p)  h = Conv(e, w)  r = Relu(h)
-        y = ReduceMean<keepdims=0>(r) }"""
-    model = build(text, w=noise(*W), zero=0, all=np.ones(4, bool))
-    assert onnxinit.relu_to_prelu(model).relus[0].slope_shape == (4, 1, 1)
+@pytest.mark.parametrize(
+    ("nodes", "slope"),
+    [
+        ("m = MatMul(w, e)  h = Add(m, e)", (4, 1)),
+        ("c = Conv(x, k)  h = Add(c, e)", (4, 1, 1)),
+        ("n = InstanceNormalization(e, g, g)  h = Identity(n)", (4, 1, 1)),
+    ],
+)
+def test_a_run_gives_the_rank_that_inference_cannot(nodes, slope):
+    text = f"""(float[N,4,4,4] x) => (float y) {{ s = Shape(x)  b = Greater(s, zero)  p = Compress(s, b)
+        e = Reshape(x, p)  {nodes}  r = Relu(h)  y = ReduceMean<keepdims=0>(r) }}"""
+    model = build(text, w=noise(4, 4), k=noise(*W), g=(4,), zero=0)
+    assert onnxinit.relu_to_prelu(model).relus[0].slope_shape == slope
 
 
 def test_a_stale_declared_shape_does_not_place_the_slope():
