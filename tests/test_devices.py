@@ -140,3 +140,9 @@ def test_packed_and_fortran_ordered_inputs_arrive_as_given(kind, dtype):
     values = np.array([[1, -2, 3], [-4, 5, 7]], "f")
     model, given = build(text, opset=21, ir=10, one=1.0, expected=values), np.asfortranarray(values.astype(dtype))
     assert onnxinit.verify(model, inputs={"x": given}).verification.outputs[0].peak == 0
+
+
+def test_an_overflow_fails_there_too(device):
+    text = "(float16[2,8] x) => (float16[2,8] y) { m = Mul(x, large)  p = Mul(m, m)  y = Div(p, p) }"
+    with pytest.raises(OnnxInitError, match=f"not finite on {device}, and is on the CPU|float16's range"):
+        onnxinit.verify(build(text, large=np.float16(1000)), device=device)

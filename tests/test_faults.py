@@ -76,13 +76,14 @@ def test_an_interrupt_ends_a_run_that_never_would(tmp_path):
     text = """(float[1,4] x) => (float[1,4] y) { y = Loop(forever, "", x) <body = b (int64 i, bool c, float[1,4] h)
         => (bool d, float[1,4] g) { d = Identity(c)  g = MatMul(h, w) }> }"""
     source = save(build(text, w=(4, 4), forever=2**62), tmp_path / "m.onnx")
-    with subprocess.Popen([*COMMAND, "reinit", source], stderr=subprocess.PIPE) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, "reinit", source, "--json"], **pipes) as process:
         while not list(tmp_path.glob(".onnxinit-*/*.onnx")):
             time.sleep(0.01)
         time.sleep(1)
         process.terminate()
         try:
-            assert process.communicate(timeout=60)[1].strip() == b"Aborted!"
+            assert [*map(bytes.strip, process.communicate(timeout=60))] == [b'{"error": "Aborted."}', b"Aborted!"]
         finally:
             process.kill()
     assert list(files(tmp_path)) == ["m.onnx"]

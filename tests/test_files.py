@@ -163,3 +163,16 @@ def test_onnx_s_test_data_goes_by_name_or_else_by_number(tmp_path, names):
         onnx.save_tensor(numpy_helper.from_array(noise(2 + number), name), tmp_path / f"input_{number}.pb")
     shapes = onnxinit.verify(model, inputs=tmp_path).verification.input_shapes
     assert shapes == ({"x": (3,), "z": (2,)} if names[0] else {"x": (2,), "z": (3,)})
+
+
+@posix
+def test_a_data_file_that_was_made_private_stays_so(tmp_path):
+    onnxinit.reinit(conv_relu(), tmp_path / "out.onnx", external_data=True).data_file.chmod(0o600)
+    data = onnxinit.reinit(conv_relu(), tmp_path / "out.onnx", external_data=True).data_file
+    assert stat.S_IMODE(data.stat().st_mode) == 0o600
+
+
+def test_a_format_that_needs_values_refuses_a_stripped_model(tmp_path):
+    with pytest.raises(OnnxInitError, match="onnxtxt format cannot hold"):
+        onnxinit.strip(conv_relu(), tmp_path / "m.onnxtxt")
+    assert not files(tmp_path)

@@ -298,3 +298,18 @@ def test_what_only_the_full_checker_rejects_is_a_warning():
 def test_a_small_constant_gives_an_exploded_output_no_units():
     text = "(float[2,4] x) => (float[2,4] y) { m = MatMul(x, w)  a = Add(m, x)  y = Mul(a, half) }"
     assert "exploded" in onnxinit.verify(build(text, w=1e4 * noise(4, 4), half=0.5)).verification.warnings[0]
+
+
+def test_a_conversion_that_only_the_checker_minds_is_gated_by_the_tolerance():
+    unsorted = stack(2)
+    unsorted.graph.node.reverse()
+    found = onnxinit.verify(unsorted, stack(2), tolerance=1e-6).verification
+    assert found.status == "verified" and "topologically sorted" in found.warnings[0]
+
+
+def test_an_offset_hides_no_overflow():
+    nodes = (
+        "m = MatMul(x, w)  p = Pow(m, two)  v = ReduceMean<axes=[1]>(p)  r = Sqrt(v)  d = Div(m, r)  y = Add(d, far)"
+    )
+    with pytest.raises(OnnxInitError, match="float16's range at 'p'"):
+        onnxinit.verify(half(nodes, w=300 * noise(8, 8), two=2, far=200), device="cpu")

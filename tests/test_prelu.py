@@ -170,3 +170,17 @@ def test_reinit_swaps_only_the_relus_of_the_chosen_layers(options):
     text = """(float[2,4] x) => (float[2,4] y) { [first] m = MatMul(x, w)  r = Relu(m)  g = Gemm(r, v)  y = Relu(g) }"""
     result = onnxinit.reinit(build(text, w=(4, 4), v=(4, 4)), prelu=True, **options)
     assert [relu.swapped for relu in result.relus] == [False, True]
+
+
+@pytest.mark.parametrize("options", [{}, {"input_shapes": {"x": (1, 5, 4)}}, {"inputs": {"k": 3}}])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "t = Transpose<perm=[0,2,1]>(x)  h = MatMul(x, t)",
+        "m = MatMul(x, w)  e = Add(k, two)  h = Slice(m, zero, e, two)",
+    ],
+)
+def test_a_count_that_an_input_can_change_gives_a_shared_slope(nodes, options):
+    text = f"(float[N,T,4] x, int64[1] k) => (float[N,T,?] y) {{ {nodes}  y = Relu(h) }}"
+    model = build(text, w=(4, 8), zero=[0], two=[2])
+    assert onnxinit.relu_to_prelu(model, **options).relus[0].slope_shape == (1,)

@@ -42,6 +42,10 @@ class Commands(click.Group):
             if is_usage:
                 raise
             raise click.ClickException(text.plain(message)) from error
+        except KeyboardInterrupt:
+            if as_json:
+                click.echo('{"error": "Aborted."}')
+            raise
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)

@@ -28,7 +28,10 @@ def require_possible(path: Path, models: Sequence[Path], inputs: Inputs) -> None
     for model in models:
         with suppress(OnnxInitError):  # A bad file is named when its turn comes.
             protected += load(model).files
-    require_replaceable(path, protected)
+    try:
+        require_replaceable(path, protected)
+    except OnnxInitError as error:
+        raise OnnxInitError(str(error).removesuffix("-o.") + "--plot.") from error
 
 
 def save(signals: Sequence[Signal], path: Path) -> None:

@@ -61,7 +61,7 @@ def verify(
         if tolerance is not None:
             _require_close(run, tolerance, (graph, ran_on), (original.graph, ran_on) if original else (graph, CPU))
     except OnnxInitError as error:
-        if result.verification.status == "skipped" and result.audit and result.audit.survivors:
+        if require_fresh and result.verification.status == "skipped" and result.audit and result.audit.survivors:
             error.args = (f"{error} Also, {_survivors(result.audit)}.",)
         error.result = result
         raise
@@ -73,7 +73,7 @@ def _run(
 ) -> tuple[VerifyResult, Run, Device]:
     with Bench(device, light=False) as bench:
         subject, source = bench.runner(feeder.graph.model), bench.runner(original.model) if original else None
-        run = verify_run(subject, source, feeder)
+        run = verify_run(subject, source, feeder, is_ours=False)
         judge_health(subject, feeder, run)
         subject.close()
         ran_on, audit = bench.device, result.audit

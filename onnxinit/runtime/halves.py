@@ -58,9 +58,17 @@ def first_overflow(feeder: Feeder, guess: Guess) -> str | None:
     if not any(watched[value].facts.kind in (Kind.LAYER, Kind.NORM) or value.is_output for value in too_large):
         rounded = _HalfProbe(graph, watched, frozenset(too_large))
         rounded.measure(feeder, [guess], CPU)
-        if measure.largest_change(rounded.outputs, exact.outputs) <= HARMLESS_CHANGE:
+        if all(_is_unharmed(rounded.outputs[name], output) for name, output in exact.outputs.items()):
             return None
     return watched[too_large[0]].name
+
+
+def _is_unharmed(output: object, exact: object) -> bool:
+    """The change is held against the spread, so that an offset hides nothing."""
+    new, old = measure.numbers(output), measure.numbers(exact)
+    if new is None or old is None or new.shape != old.shape:
+        return old is None
+    return bool(measure.rms(new - old) <= HARMLESS_CHANGE * (old.std() or measure.rms(old)))
 
 
 def _may_grow(node: Node) -> bool:

@@ -10,12 +10,13 @@ from onnxinit.graph import walks
 from onnxinit.graph.flat import Flattener
 from onnxinit.graph.nodes import Graph, Node, Value
 from onnxinit.graph.shapes import Shape
-from onnxinit.ops.facts import Kind, Trait
+from onnxinit.ops.facts import Kind, Role, Trait
 from onnxinit.runtime import outputs as measure
 from onnxinit.runtime.bench import Bench, Runner
 from onnxinit.runtime.budgets import open_loops
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.feeds import Feeder, Feeds
+from onnxinit.runtime.given import Given
 from onnxinit.runtime.outputs import Outputs
 from onnxinit.structure.codes import Quantization
 
@@ -48,23 +49,45 @@ class _Measured(Flattener):
 
 
 def observe_shapes(feeder: Feeder) -> dict[Value, Shape]:
-    """Return the shapes of the tensors that lead to the main graph's outputs, or none if the model does not run."""
+    """Return the shapes of the main graph's tensors, with the sizes that no input changes, if the model runs."""
     graph = feeder.graph
     read = (value for node in graph.main.nodes if node.facts.known for value in walks.activations(node)[:1])
     tensors = [value for value in dict.fromkeys(read) if value.producer and value.producer.output is value]
-    measured, runs = _Measured(graph, [value for value in tensors if _is_tensor(value)]), list[Outputs]()
-    guesses = [guess for guess in feeder.guesses() if not guess.cautious]
-    with Bench(CPU) as bench, suppress(CannotRunError):
+    measured = _Measured(graph, [value for value in tensors if _is_tensor(value)])
+    with Bench(CPU) as bench:
         runner = _runner(bench, graph, measured, measured.names.values())
-        for tries, guess in enumerate(guesses):
-            if len(runs) < RUNS_COMPARED and (found := runner.attempt(feeder.feeds(guess), tries > 0)):
-                runs.append(found)
-    is_settled, shapes = len(runs) == min(len(guesses), RUNS_COMPARED), dict[Value, Shape]()
+        runs = _runs(runner, Feeder(graph, Given({}, {})))  # What the user gave would be the same in both.
+        runs = runs or (_runs(runner, feeder)[:1] if feeder.given.values or feeder.given.shapes else [])
+    steered, shapes = _steered(graph), dict[Value, Shape]()
     for value, name in measured.names.items() if runs else ():
         first, last = runs[0][name].tolist(), runs[-1][name].tolist()
+        is_settled = len(runs) == RUNS_COMPARED and value not in steered
         if len(first) == len(last):
             shapes[value] = tuple(a if a == b and is_settled else None for a, b in zip(first, last, strict=True))
     return shapes
+
+
+def _runs(runner: Runner, feeder: Feeder) -> list[Outputs]:
+    """On inputs of different sizes, or of different values where the sizes are fixed."""
+    guesses, runs = [guess for guess in feeder.guesses() if not guess.cautious], list[Outputs]()
+    with suppress(CannotRunError):
+        for tries, guess in enumerate(guesses if len(guesses) > 1 else guesses * RUNS_COMPARED):
+            if len(runs) == RUNS_COMPARED:
+                break
+            if found := runner.attempt(feeder.feeds(guess._replace(seed=tries)), tries > 0):
+                runs.append(found)
+    return runs
+
+
+def _steered(graph: Graph) -> set[Value]:
+    """The values whose sizes may follow an input's values, as those after a Slice up to a given length do."""
+    steered = set[Value]()
+    for node in graph.main.nodes:
+        roles = {node.facts.role(slot) for slot, value in enumerate(node.inputs) if value and not value.static}
+        filters = Role.INDEX in roles and node.facts.kind is Kind.MOVE and not node.has(Trait.PICKS, Trait.CHOOSES)
+        if filters or Role.SETTING in roles or not steered.isdisjoint(node.inputs):
+            steered.update(filter(None, node.outputs))
+    return steered
 
 
 def _is_tensor(value: Value) -> bool:

@@ -12,7 +12,7 @@ from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.graph.nodes import Graph
 from onnxinit.records import Signal, Verification
 from onnxinit.runtime import outputs as measure
-from onnxinit.runtime.bench import NoWeightsError, Runner
+from onnxinit.runtime.bench import Bench, NoWeightsError, Runner
 from onnxinit.runtime.budgets import open_loops
 from onnxinit.runtime.child import CrashError, OutOfMemoryError, OutOfTimeError
 from onnxinit.runtime.devices import CPU
@@ -56,10 +56,12 @@ def checker_complaint(model: Model) -> str | None:
     return None
 
 
-def verify(subject: Runner, source: Runner | None, feeder: Feeder) -> Run:
+def verify(subject: Runner, source: Runner | None, feeder: Feeder, is_ours: bool = True) -> Run:
     """Raise if the subject is at fault. If that cannot be told, say why. Under `auto`, the CPU gets a second try."""
     bench, complaint = subject.bench, checker_complaint(subject.model)
-    if complaint and source and not checker_complaint(source.model):
+    if complaint and source and checker_complaint(source.model):
+        complaint = None
+    elif complaint and source and is_ours:  # Other tools write files that only it minds, such as unsorted ones.
         raise failure(f"onnx's checker rejects the model but not its source: {complaint}")
     bench.may_never_stop = bool(open_loops(feeder.graph))
     run = _on_device(subject, source, feeder, complaint)
@@ -80,7 +82,7 @@ def _on_device(subject: Runner, source: Runner | None, feeder: Feeder, complaint
         if not source or (theirs and not any(measure.misfits(theirs, feeder.graph))):
             raise failure(misfits[0])
         run.warn(f"{'As in the source,' if theirs else 'The source cannot be compared, but'} {misfits[0]}.")
-    if complaint and not source:
+    if complaint:
         run.warn(f"onnx's checker objects, though ONNX Runtime does not: {complaint}.")
     if run.verification.device_nodes == 0:
         run.doubt(f"No node ran on {subject.bench.device.name}, which left them all to the CPU. Try another --device")
@@ -123,7 +125,7 @@ def _first_good_run(subject: Runner, source: Runner | None, feeder: Feeder) -> R
         if source and source.attempt(feeds, tries > 0):
             raise _not_finite(names, feeder, _signal(feeder, guess))
     if not_finite:
-        return _never_finite(*not_finite, source, feeder)
+        return _never_finite(*not_finite, subject, source, feeder)
     return _unverified(f"{reasons[0]}. {_BY_HAND}")
 
 
@@ -145,13 +147,18 @@ def _not_run(error: CannotRunError, source: Runner | None, graph: Graph, feeds: 
     return f"It does not run on inputs of {' '.join(shapes[:3] + ['...'] * (len(shapes) > 3))}: {cause}"
 
 
-def _never_finite(names: list[str], guess: Guess, source: Runner | None, feeder: Feeder) -> Run:
+def _never_finite(names: list[str], guess: Guess, subject: Runner, source: Runner | None, feeder: Feeder) -> Run:
     """With no source to compare, it is the model's fault only if our inputs cannot be the cause."""
     if source and not source.load_error:
         return _unverified(f"Neither it nor its source gives finite outputs on these inputs. {_BY_HAND}")
     graph, signal = feeder.graph, _signal(feeder, guess)
     if broken := _holding_nan(graph):
         raise failure(f"output {some(names)} is not finite, since {broken!r} holds NaN", "Export the model again")
+    if not (device := subject.bench.device).is_cpu:
+        with Bench(CPU) as bench:
+            if bench.runner(subject.model).attempt(feeder.feeds(guess)):
+                problem = f"output {some(names)} is not finite on {device.name}, and is on the CPU"
+                raise failure(problem, "`verify --device cpu` names a float16 overflow if that is the cause")
     if all(feed.name in feeder.given.values for feed in graph.feeds) or _has_large_layer(signal):
         raise _not_finite(names, feeder, signal)
     return _unverified(

@@ -34,8 +34,9 @@ class Stage:
 
     def publish(self, sources: list[Path]) -> None:
         """Remove the old model, then move the data, then the model, so that no model ever meets another's data."""
+        replaced = [*filter(Path.exists, [self._output]), *self._our_data_files()]
         for path in self.path.parent.iterdir():
-            _restrict(path, [*sources, *filter(Path.exists, [self._output])])
+            _restrict(path, [*sources, *replaced])
         if self.data_name is None:
             self._replace(self._our_data_files(), None)
             return

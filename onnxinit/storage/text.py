@@ -3,7 +3,7 @@
 import warnings
 from pathlib import Path
 
-from onnx import ModelProto, serialization
+from onnx import ModelProto, serialization, shape_inference
 
 from onnxinit.errors import OnnxInitError
 
@@ -28,5 +28,9 @@ def parse(path: Path, data: bytes) -> ModelProto:
 
 
 def serialize(path: Path, model: ModelProto) -> bytes:
-    data: bytes = serialization.registry.get(text_format(path) or "").serialize_proto(model)
+    name = text_format(path) or ""
+    try:
+        data: bytes = serialization.registry.get(name).serialize_proto(model)
+    except shape_inference.InferenceError as error:  # Its printer needs every tensor's values.
+        raise OnnxInitError(f"onnx's {name} format cannot hold this model: {error}. Name the output .onnx.") from error
     return data
