@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from onnxinit.draw.rules import Rule as Rule
     from onnxinit.errors import CannotRunError as CannotRunError
     from onnxinit.errors import OnnxInitError as OnnxInitError
+    from onnxinit.pipeline.folder import inspect_all as inspect_all
+    from onnxinit.pipeline.folder import reinit_all as reinit_all
+    from onnxinit.pipeline.folder import strip_all as strip_all
+    from onnxinit.pipeline.folder import verify_all as verify_all
     from onnxinit.pipeline.inspect import inspect as inspect
     from onnxinit.pipeline.prelu import relu_to_prelu as relu_to_prelu
     from onnxinit.pipeline.reinit import reinit as reinit
@@ -23,6 +27,7 @@ else:
     _NAMES = {
         "draw.rules": "Rule",
         "errors": "CannotRunError OnnxInitError",
+        "pipeline.folder": "inspect_all reinit_all strip_all verify_all",
         "pipeline.inspect": "inspect",
         "pipeline.prelu": "relu_to_prelu",
         "pipeline.reinit": "reinit",
@@ -30,7 +35,7 @@ else:
         "pipeline.strip": "strip",
         "pipeline.verify": "verify",
         "records": "Audit Inspection LayerGain LayerSignal OutputReport PreluResult ReinitResult ReluReport Scrubbed "
-        "Signal StripResult Survivor TensorReport Verification VerifyResult",
+        "FolderResult Signal StripResult Survivor TensorReport Verification VerifyResult",
     }
     _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
     __all__ = sorted(_MODULES)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 from onnx import ModelProto
 
@@ -11,6 +11,7 @@ from onnxinit.draw.rules import Rule
 Action = Literal["drawn", "reset", "kept", "stripped", "refused"]
 Evidence = Literal["user", "exporter", "place", "values", "assumed"]
 Status = Literal["verified", "unverified", "skipped"]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,15 @@ class VerifyResult:
     source: Path | None
     verification: Verification
     audit: Audit | None
+
+
+@dataclass(frozen=True)
+class FolderResult(Generic[Result]):
+    source: Path  # the folder, or the one that holds all the files
+    models: tuple[Result, ...]  # one for each file, in the order of their names
+    output: Path | None = None
+    copied: tuple[str, ...] = ()  # the configuration and tokenizer files
+    left_out: tuple[str, ...] = ()  # all else that the source has
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Tiny models, and ways to judge them that do not use the product."""
 
 import math
+import re
 import subprocess
 import sys
 import zlib
@@ -37,9 +38,8 @@ def array(name, value):
 
 
 def build(text, opset=17, ir=8, **tensors):
-    domains = "".join(
-        f', "{name}": 1' for name in ("local", "com.microsoft", "ai.onnx.ml", "acme") if f"{name}." in text
-    )
+    used = dict.fromkeys(re.findall(r"= ([a-z][\w.]*)\.\w+ ?[(<]", text))
+    domains = "".join(f', "{name}": 1' for name in used)
     model = onnx.parser.parse_model(f'<ir_version: {ir}, opset_import: ["": {opset}{domains}]> main {text}')
     for name, value in tensors.items():
         tensor = numpy_helper.from_array(array(name, value), name)

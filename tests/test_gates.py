@@ -214,7 +214,7 @@ def test_calibration_is_advised_only_for_fresh_weights_that_have_not_had_it():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "status"), [(["reinit", "absent.onnx"], 1), (["reinit", "--seed", "x"], 2), (["verify", "."], 1)]
+    ("arguments", "status"), [(["reinit", "absent.onnx"], 1), (["reinit", "--seed", "x"], 2), (["verify", "docs"], 1)]
 )
 def test_json_is_one_value_on_failure_too(arguments, status):
     done = cli(*arguments, "--json", status=status)

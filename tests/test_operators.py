@@ -3,7 +3,9 @@
 import ast
 import gc
 
+import missing_operators
 import onnx
+import onnxruntime
 import pytest
 from helpers import ROOT, build, fresh, stack
 from onnxruntime.capi import _pybind_state as runtime
@@ -25,6 +27,14 @@ def test_a_row_names_its_inputs_as_the_schema_does(key):
     listed, known = list(filter(None, OPERATORS[key].input_names)), [entry.name for entry in SCHEMAS[key].inputs]
     shared = min(len(listed), len(known))
     assert listed[:shared] == known[:shared]
+
+
+def test_every_operator_of_the_runtime_that_the_table_follows_has_a_row():
+    missing = list(missing_operators.without_a_row())
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) > (1, 32) and missing:
+        pytest.skip(f"a newer runtime adds {missing}")
+    assert missing == []
+    assert list(missing_operators.without_a_row(set(OPERATORS) - {("com.microsoft", "QMoE")})) == ["com.microsoft.QMoE"]
 
 
 def made_here(tree):

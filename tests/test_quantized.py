@@ -225,7 +225,9 @@ def test_learned_queries_that_are_quantized_as_the_model_runs():
 @pytest.mark.parametrize("between", ['Clip(q, "", top)', "Cast<to=2>(q)"])
 def test_pytorch_s_codes_are_clipped_or_cast_on_the_way(between):
     text = f"{HEAD} {{ q = QuantizeLinear(x, s, z)  k = {between}  d = DequantizeLinear(k, s, z)  y = MatMul(d, w) }}"
-    result = onnxinit.reinit(build(text, w=(K, N), s=(), z=np.uint8(61), top=np.uint8(127)), calibrate=True)
+    result = onnxinit.reinit(
+        build(text, w=(K, N), s=np.float32(0.0312743), z=np.uint8(61), top=np.uint8(127)), calibrate=True
+    )
     assert "from a run" in result.notes[0]
     np.testing.assert_allclose(run(result.model, {"x": noise(K, K)}, "d")[0], noise(K, K), atol=0.1)
 

@@ -78,7 +78,7 @@ GUESSES = {
     "indices": ("(int64[B,T] x) => (float[B,T,4] y) { c = Cast<to=6>(x)  y = Gather(t, c) }", {"t": (2, 4)},
                 {"x": (1, 32)}),
     "larger_image": ("(float[B,C,H,W] x) => (float[B,1,?,?] y) { y = Conv(x, w) }", {"w": (1, 3, 40, 40)},
-                     {"x": (1, 3, 64, 64)}),
+                     {"x": (1, 3, 41, 41)}),
     "lengths": ("(float[T,1,4] x, int32[1] n) => (float[T,1,1,2] y) { y = RNN<hidden_size=2>(x, w, r, \"\", n) }",
                 {"w": (1, 2, 4), "r": (1, 2, 2)}, {"n": (1,)}),
     "offset_indices": ("(int64[1,64] x) => (float[1,64,4] y) { c = Add(x, two)  y = Gather(t, c) }",

@@ -1,6 +1,7 @@
 """What a model shares with its source. Whatever can be neither rebuilt nor shown to be code is a survivor."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from pathlib import Path
 
 from onnxinit.audit.copies import find_copies
 from onnxinit.audit.derived import find_derived
@@ -43,9 +44,10 @@ class Search:
             return True
         return not self._constancy.proof(stored)
 
-    def survivors(self, subject: Graph) -> list[Survivor]:
+    def survivors(self, subject: Graph, beside: Sequence[Path] = ()) -> list[Survivor]:
+        """`beside` has files that go with the model, such as a checkpoint left in its folder."""
         where: dict[Stored, str] = {}
-        for path in subject.model.files:
+        for path in dict.fromkeys((*subject.model.files, *beside)):
             found = in_bytes(self._missing(where), FileRange(path, 0, path.stat().st_size))
             where |= dict.fromkeys(found, f"the file {path.name}")
         quantization = Quantization(subject)

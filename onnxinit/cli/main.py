@@ -6,16 +6,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import onnxinit
 from onnxinit.cli import interrupts, options, streams
 from onnxinit.errors import OnnxInitError
-
-if TYPE_CHECKING:
-    from onnxinit.records import Verification
 
 FAILED, UNVERIFIED = 1, 3
 SETTINGS = {
@@ -69,7 +66,7 @@ def main() -> None:
 
 
 @main.command()
-@options.model
+@options.models
 @options.rule
 @click.option("--seed", type=int, default=0, show_default=True, metavar="N", help="The same seed gives the same file.")
 @options.flag("--calibrate", help="Scale each layer so that its output has RMS 1.")
@@ -94,12 +91,13 @@ def reinit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
       onnxinit reinit model.onnx --rnd-type gaussian --factor-type out --magnitude 2
       onnxinit reinit model.onnx --kaiming --calibrate -o healthy.onnx
       onnxinit reinit model.onnx --only 'classifier*'
+      onnxinit reinit whisper-tiny/ -o fresh/
     """
     _start_runtime(arguments)
     with _progress(quiet) as progress:
-        result = onnxinit.reinit(**arguments, progress=progress)
+        result = _call("reinit", **arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
-    _exit_if_unverified(result.verification)
+    _exit_if_unverified(result)
 
 
 @main.command()
@@ -122,11 +120,11 @@ def relu_to_prelu(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -
     with _progress(quiet) as progress:
         result = onnxinit.relu_to_prelu(**arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
-    _exit_if_unverified(result.verification)
+    _exit_if_unverified(result)
 
 
 @main.command()
-@options.model
+@options.models
 @options.tensors
 @options.running
 @options.writing
@@ -141,13 +139,13 @@ def strip(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     """
     _start_runtime(arguments)
     with _progress(quiet) as progress:
-        result = onnxinit.strip(**arguments, progress=progress)
+        result = _call("strip", **arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
-    _exit_if_unverified(result.verification)
+    _exit_if_unverified(result)
 
 
 @main.command()
-@options.model
+@options.models
 @options.rule
 @options.slope
 @options.tensors
@@ -160,11 +158,11 @@ def inspect(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None
       onnxinit inspect model.onnx
       onnxinit inspect model.onnx --op-type Conv,Gemm --json
     """
-    _print(onnxinit.inspect(**arguments), as_json, quiet, verbose)
+    _print(_call("inspect", **arguments), as_json, quiet, verbose)
 
 
 @main.command()
-@options.model
+@options.models
 @click.option("--against", type=options.PATH, metavar="SOURCE", help="Compare it with the model that it was made from.")
 @options.flag("--require-fresh", help="Exit 1 if anything learned by SOURCE survives.")
 @click.option("--tolerance", type=float, metavar="X", help="Exit 1 past this relative change from SOURCE or the CPU.")
@@ -183,13 +181,13 @@ def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
         raise click.UsageError("--require-fresh needs --against SOURCE.")
     _start_runtime(arguments)
     with _printing_partial_results(as_json, quiet, verbose):
-        result = onnxinit.verify(**arguments)
+        result = _call("verify", **arguments)
     _print(result, as_json, quiet, verbose)
-    _exit_if_unverified(result.verification)
+    _exit_if_unverified(result)
 
 
 @main.command()
-@click.argument("models", metavar="MODEL...", type=options.PATH, nargs=-1, required=True)
+@options.models
 @click.option("--plot", type=options.PATH, metavar="FILE", help="Draw one curve a model, as PNG or SVG.")
 @options.running
 @options.printing
@@ -226,6 +224,13 @@ def signal(
     _print(results, as_json, quiet, verbose)
 
 
+def _call(command: str, models: tuple[Path, ...], **arguments: Any) -> Any:
+    """Several files or a folder go to the command's form for a whole model."""
+    if len(models) == 1 and not models[0].is_dir():
+        return getattr(onnxinit, command)(models[0], **arguments)
+    return getattr(onnxinit, f"{command}_all")(models, **arguments)
+
+
 def _start_runtime(arguments: dict[str, Any]) -> None:
     """Have ONNX Runtime's process start while this one imports the library."""
     if arguments.get("verify", True) and not arguments.get("dry_run"):
@@ -253,11 +258,15 @@ def _print(result: object, as_json: bool, quiet: bool, verbose: bool) -> None:
         text.show(summaries.summarize(result, verbose))
 
 
-def _exit_if_unverified(verification: "Verification") -> None:
+def _exit_if_unverified(result: Any) -> None:
     from onnxinit.cli import text
 
-    if verification.status == "unverified":
-        click.echo(text.plain(f"Not verified. {verification.reason}"), err=True)
+    several = getattr(result, "models", None)
+    unverified = [each for each in several or [result] if each.verification.status == "unverified"]
+    for each in unverified:
+        where = f"{each.source}: " if several else ""
+        click.echo(text.plain(f"{where}Not verified. {each.verification.reason}"), err=True)
+    if unverified:
         raise click.exceptions.Exit(UNVERIFIED)
 
 

@@ -98,6 +98,7 @@ def globs(*names: str, help: str) -> Callable[[Command], Command]:
 
 PATH = click.Path(path_type=Path, readable=False)  # The library says what is wrong with one.
 model = click.argument("model", type=PATH)
+models = click.argument("models", metavar="MODEL...", type=PATH, nargs=-1, required=True)
 rule = _group(
     flag("--kaiming", help="He et al.: gaussian, in, 2."),
     click.option("--scheme", type=Word(tuple(SCHEMES)), metavar="NAME", help=f"A preset: {', '.join(SCHEMES)}."),
@@ -140,7 +141,7 @@ writing = _group(
         "-o",
         "--output",
         type=click.Path(readable=False),
-        metavar="FILE",
+        metavar="PATH",
         help="Where to write.  [default: beside MODEL]",
     ),
     flag("--dry-run", help="Show the plan, and write nothing."),

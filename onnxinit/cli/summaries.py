@@ -5,6 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import singledispatch
+from typing import Any
 
 from onnxinit import records
 from onnxinit.cli.text import Table, counted, number
@@ -72,6 +73,17 @@ def _signals(result: list[records.Signal], verbose: bool) -> Blocks:
             yield "The signal neither explodes nor vanishes."
         elif signal.advice:
             yield f"{signal.advice}."
+
+
+@summarize.register(records.FolderResult)
+def _folder(result: records.FolderResult[Any], verbose: bool) -> Blocks:
+    for position, each in enumerate(result.models):
+        yield from [""] * bool(position)
+        yield _line("Model", str(each.source))
+        yield from summarize(each, verbose)
+    yield from [""] * bool(result.copied or result.left_out)
+    yield from _lines("Copied", result.copied, True)
+    yield from _lines("Left out", result.left_out, verbose)
 
 
 def _bar(rms: float | None) -> str:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +15,7 @@ from onnxinit.draw.values import Draw
 
 _BOUNDS = {"uniform": math.sqrt(3), "truncated": TRUNCATION / TRUNCATED_STD}  # in deviations
 _WIDEST_TOP = 2**23 - 1  # Wider types hold sums, and float32 could not name their top code.
+_FINE_STEP = 0.1  # in deviations. Rounding to a finer one changes the variance by under a thousandth.
 
 
 @dataclass(frozen=True)
@@ -23,32 +25,48 @@ class Grid:
     top: float  # the largest distance from the middle
     middle: int = 0
     integer: bool = True
+    levels: tuple[float, ...] = ()  # what each code stands for, if they are few and uneven
 
     @classmethod
-    def of(cls, dtype: np.dtype[Any], span: tuple[int, int] | None) -> "Grid":
+    def of(cls, dtype: np.dtype[Any], span: tuple[int, int] | None, levels: tuple[float, ...] = ()) -> "Grid":
         """`span` has the lowest and the highest code of an integer type."""
-        if span is None:
-            return cls(float(ml_dtypes.finfo(dtype).max), integer=False)
-        middle = (sum(span) + 1) // 2
-        return cls(max(min(span[1] - middle, _WIDEST_TOP), 1), middle)
+        if span:
+            middle = (sum(span) + 1) // 2
+            return cls(max(min(span[1] - middle, _WIDEST_TOP), 1), middle)
+        if not levels and ml_dtypes.finfo(dtype).bits < 8:
+            levels = tuple(np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8).view(dtype).astype(float))
+        return cls(max(levels) if levels else float(ml_dtypes.finfo(dtype).max), integer=False, levels=levels)
+
+    @property
+    def needs_no_scale(self) -> bool:
+        """Whether the codes are floats of half precision or more."""
+        return not self.integer and self.top >= float(np.finfo(np.float16).max)
 
     def reach(self, draw: Draw) -> float:
         """The largest magnitude to represent. Coarser grids give up more of a normal's tails."""
-        tails = min(4.0, 0.9 + 0.45 * math.log2(2 * self.top + 2)) if self.integer else 4.0
-        return abs(draw.mean) + draw.std * _BOUNDS.get(draw.rnd_type, tails)
+        if len(self.levels) == 2:  # signs
+            return abs(draw.mean) + draw.std
+        count = 2 * self.top + 2 if self.integer else len(self.levels) or math.inf
+        return abs(draw.mean) + draw.std * _BOUNDS.get(draw.rnd_type, min(4.0, 0.9 + 0.45 * math.log2(count)))
 
     def divisor(self, draw: Draw, scale: float) -> float:
         """What to divide by before rounding, so that codes times `scale` have the draw's variance."""
-        if not self.integer or draw.mean or not draw.std or scale / draw.std < 0.1:
+        if draw.mean or not draw.std:
             return scale
-        return draw.std * _step(draw.rnd_type, int(self.top), round(draw.std / scale, 4))
+        if self.integer and scale / draw.std >= _FINE_STEP:
+            top = min(int(self.top), 127)
+            return draw.std * _step(draw.rnd_type, tuple(range(-top, top + 1)), round(draw.std / scale, 4))
+        if len(self.levels) > 2:
+            return draw.std * _step(draw.rnd_type, tuple(sorted(self.levels)), round(draw.std / scale, 4))
+        return scale
 
 
 @cache
-def _step(rnd_type: str, top: int, code_rms: float) -> float:
-    """Find by bisection the step, in deviations, at which rounded and clipped codes have this RMS."""
+def _step(rnd_type: str, levels: tuple[float, ...], code_rms: float) -> float:
+    """Find by bisection the step, in deviations, at which values rounded to these levels have this RMS."""
 
     def beyond(x: float) -> float:
+        """The chance of a larger magnitude."""
         if rnd_type == "uniform":
             return max(0, 1 - x / _BOUNDS[rnd_type])
         if rnd_type == "truncated":
@@ -56,10 +74,12 @@ def _step(rnd_type: str, top: int, code_rms: float) -> float:
             return max(0, (math.erfc(x * TRUNCATED_STD / math.sqrt(2)) - cut) / (1 - cut))
         return math.erfc(x / math.sqrt(2))
 
+    # Each border between two levels, with what passing it outwards adds to the square
+    borders = [(abs(lower + upper) / 2, abs(upper**2 - lower**2)) for lower, upper in pairwise(levels)]
     low, high = 0.0, 16.0
     for _ in range(24):
         step = (low + high) / 2
-        square = sum((2 * code - 1) * beyond((code - 0.5) * step) for code in range(1, min(top, 127) + 1))
+        square = sum(rise * beyond(border * step) / 2 for border, rise in borders)
         low, high = (step, high) if square > code_rms**2 else (low, step)
     return high
 
@@ -87,6 +107,10 @@ class Encoded:
         if self.grid:
             values *= 1 / self.divisor
             np.clip(values, -self.grid.top, self.grid.top, out=values)
+            if self.grid.levels and self.dtype.kind == "u":
+                order = np.argsort(self.grid.levels).astype(np.uint8)
+                levels = np.sort(self.grid.levels)
+                return order[np.searchsorted((levels[1:] + levels[:-1]) / 2, values)]
             if self.grid.integer:
                 np.rint(values, out=values)
                 values += self.grid.middle

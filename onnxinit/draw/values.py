@@ -3,7 +3,7 @@
 import math
 import threading
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,14 @@ class Draw:
     def block(self, index: int, count: int) -> Floats:
         return self._sample(str(index), count)
 
+    def turnable(self, shape: tuple[int, ...]) -> "Draw":
+        """Return one for a matrix of this shape whose transpose can be drawn too."""
+        return Tiled(self.mean, self.std, self.rnd_type, self.key, (shape[0], shape[1])) if self.std else self
+
+    def turned(self) -> "Draw":
+        """Return the transpose of one that is turnable."""
+        return self
+
     def _sample(self, part: str, count: int) -> Floats:
         values = SAMPLERS[self.rnd_type](stream(f"{self.key}/{part}"), count, self.std)
         if self.mean:
@@ -44,6 +52,9 @@ class Tiled(Draw):
 
     shape: tuple[int, int] = (0, 0)
     transposed: bool = False
+
+    def turned(self) -> Draw:
+        return replace(self, transposed=not self.transposed)
 
     def _tile(self) -> tuple[int, int]:
         rows, columns = (max(8, BAND_VALUES // max(other, 1) // 8 * 8) for other in self.shape[::-1])
@@ -69,6 +80,12 @@ class Orthogonal(Draw):
     shape: tuple[int, ...] = ()  # of one matrix of the stack, as stored
     out_axis: int = 0
     transposed: bool = False  # the transpose of the matrix with this key and shape
+
+    def turnable(self, shape: tuple[int, ...]) -> Draw:
+        return self
+
+    def turned(self) -> Draw:
+        return replace(self, transposed=not self.transposed)
 
     def block_values(self, size: int) -> int:
         each = math.prod(self.shape)

@@ -1,4 +1,4 @@
-"""What PyTorch's exporters record of where each stored value came from."""
+"""What PyTorch's exporters and ONNX Runtime GenAI's builder record of where each stored value came from."""
 
 import re
 from enum import Enum, auto
@@ -16,6 +16,7 @@ _SIGNATURE_LINE = re.compile(r"^(\S+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target
 _DYNAMO_CODE = re.compile(r"val_\d+")
 _LEGACY_RESULT = re.compile(r"_output_\d+$")  # of a node, so an optimizer has folded it out of anything
 _LEGACY_CODE = re.compile(r"(.*/)?Constant(_\d+)?(_output_0(_quantized)?)?")  # optimizers keep the names
+_GENAI_CODE = re.compile(r"/?model/constants/[A-Z0-9]+/[-\d\[]")  # The name spells the value out.
 
 
 class Source(Enum):
@@ -37,7 +38,7 @@ def find_sources(graph: Graph) -> dict[Stored, Source]:
     constants = {holding.stored: Source.CODE for holding in tensors if _is_legacy_code(holding, is_pytorch)}
     if not signature and is_pytorch and constants:
         found = {stored: Source.STATE for stored, *_ in tensors if not _LEGACY_RESULT.search(stored.name)}
-    found |= constants
+    found |= constants | {stored: Source.CODE for stored, *_ in tensors if _GENAI_CODE.match(stored.name)}
     weights = [found.get(stored) is Source.CODE for stored in _weights(graph)] if found else []
     if 2 * sum(weights) >= len(weights) > 0:  # torch.jit.freeze writes every parameter as a Constant node.
         return {}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 
-from onnx import GraphProto, TypeProto, ValueInfoProto, shape_inference
+from onnx import GraphProto, ModelProto, TypeProto, ValueInfoProto, shape_inference
 from onnx.checker import ValidationError
 
 from onnxinit.graph.flat import Flattener
@@ -27,7 +27,7 @@ class _Described(Flattener):
                 self.describe(value, into.value_info.add())
 
 
-class _Undeclared(Flattener):
+class Undeclared(Flattener):
     """Keeps only the shapes of the main graph's inputs, since any other may be stale."""
 
     def describe(self, value: Value, info: ValueInfoProto) -> None:
@@ -47,11 +47,7 @@ class Shapes:
 
     @cached_property
     def _types(self) -> dict[str, TypeProto]:
-        flat = (_Described if self._observed is None else _Undeclared)(self.graph).build()
-        with suppress(shape_inference.InferenceError, ValidationError, ValueError):  # The declared types remain.
-            flat = shape_inference.infer_shapes(flat, data_prop=True)
-        graphs = [body for body, _ in bodies(flat) if isinstance(body, GraphProto)]
-        return {info.name: info.type for graph in graphs for info in (*graph.input, *graph.output, *graph.value_info)}
+        return infer_types((_Described if self._observed is None else Undeclared)(self.graph).build())
 
     def data_type(self, value: Value) -> int:
         """Return the element type, or 0 if it is unknown."""
@@ -109,6 +105,13 @@ class Shapes:
             return before[1:] if node.has(Trait.UNSTACKS, Trait.PICKS_ALONG_AXIS) and len(before) > 2 else before
         aligned = ((1,) * len(inferred) + before)[len(before) :]
         return tuple(guess if size is None else size for size, guess in zip(inferred, aligned, strict=True))
+
+
+def infer_types(flat: ModelProto) -> dict[str, TypeProto]:
+    with suppress(shape_inference.InferenceError, ValidationError, ValueError):  # The declared types remain.
+        flat = shape_inference.infer_shapes(flat, data_prop=True)
+    graphs = [body for body, _ in bodies(flat) if isinstance(body, GraphProto)]
+    return {info.name: info.type for graph in graphs for info in (*graph.input, *graph.output, *graph.value_info)}
 
 
 def permutation(node: Node, rank: int) -> list[int]:

@@ -54,9 +54,14 @@ def follows_norm(node: Node) -> bool:
     """Whether it scales or shifts a norm's output, be that one operator or a division by a root."""
     for before in upstream(node):
         made = [maker(value) for value in activations(before)] if is_affine(before) else []
-        if before.facts.kind is Kind.NORM or any(root and root.has(Trait.ROOT) for root in made):
+        if before.facts.kind is Kind.NORM or any(root and _is_root(root) for root in made):
             return True
     return False
+
+
+def _is_root(node: Node) -> bool:
+    """Whether it takes a root, or divides a constant by one."""
+    return node.has(Trait.ROOT) or (node.has(Trait.DIVIDES) and any(each.has(Trait.ROOT) for each in upstream(node)))
 
 
 def on_input(node: Node) -> bool:

@@ -30,11 +30,25 @@ class Role(StrEnum):
     VOCABULARY = "vocabulary"  # words or categories that were found in the training data
     SHAPE = "shape"  # only its shape or type is read
     CODING = "coding"  # a quantization scale or zero point
+    STEP = "step"  # the scale of something that an operator quantizes inside itself, such as its cache
+    GROUPS = "groups"  # says which scale each input channel of a quantized weight has
     OPAQUE = "opaque"  # learned, in a form that has no fresh value
 
 
 DRAWN = {Role.WEIGHT, Role.EMBEDDING}  # by the fan rule
 OPERANDS = {Role.DATA, Role.ADDEND, Role.FACTOR, Role.STATE, Role.THRESHOLD, Role.WEIGHT}  # computed with
+
+
+class Fed(Enum):
+    """What an integer input must be for a run on made-up tokens, with nothing before them."""
+
+    TOKENS = auto()  # their number
+    LAST = auto()  # the position of the last one
+    BEYOND = auto()  # a length past them, to generate up to
+    NONE = auto()  # zero
+    ONE = auto()
+    OFFSETS = auto()  # where each sequence starts among packed tokens, and where the last one ends
+    COUNTING = auto()  # 0, 1, 2...
 
 
 class Kind(Enum):
@@ -108,10 +122,14 @@ class Trait(Enum):
     DEQUANTIZES = auto()
     MEASURES_SCALE = auto()  # quantizes by the range that it finds
     KEEPS_CODES = auto()  # works on quantized values as they are
-    PACKS = auto()  # its uint8 inputs may hold several codes each
+    ROUTES = auto()  # each token to a few experts
+    SELECTS = auto()  # by value, so that the size of its output depends on values
     BRANCHES = auto()
     LOOPS = auto()  # its body also takes a count and a condition
     SCANS = auto()
+
+
+Coding = tuple[int | None, int | None]  # the inputs that are a tensor's scale and its zero point
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,14 +145,22 @@ class Operator:
     layout: str = ""  # the rule in structure/layouts.py that gives its weights' fans
     linear: bool = True  # a layer's output is proportional to its weight
     bound: float | None = None  # on the size of its output
-    coded: Mapping[int, tuple[int | None, int]] = field(default_factory=dict)  # input -> its scale, its zero point
-    codes_output: tuple[int, int] | None = None  # the inputs that are its output's scale and zero point
+    coded: Mapping[int, Coding] = field(default_factory=dict)  # by input
+    codes_output: Coding | None = None  # of its last output
+    outer_scales: Mapping[int, int] = field(default_factory=dict)  # a scale -> the input that scales it in turn
+    packing: str = ""  # the rule in structure/packing.py that says what its codes are, where their type does not
+    form_of: str = ""  # the plain operator that it is a fused or quantized form of
     as_float: str = ""  # the operator that it is between dequantizing its inputs and quantizing its output
     tables: Mapping[int, int] = field(default_factory=dict)  # an input of indices -> the table that they index
     past: tuple[int, ...] = ()  # the inputs that are a key-value cache
-    lengths: int | None = None  # the input that has each sequence's length
+    paged: bool = False  # whose axes are (blocks, tokens, heads, size), and not (batch, heads, tokens, size)
+    fed: Mapping[int, Fed] = field(default_factory=dict)  # by input
     attributes: Mapping[str, Role] = field(default_factory=dict)  # those that may come from training
     known: bool = True
+
+    @property
+    def plain_names(self) -> list[str]:
+        return [name for name in (self.as_float, self.form_of) if name]
 
     def role(self, index: int) -> Role:
         return self.roles[min(index, len(self.roles) - 1)]

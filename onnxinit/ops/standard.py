@@ -1,5 +1,7 @@
 """The operators of the default domain, from the schemas of onnx 1.24. One without a row only computes with data."""
 
+from typing import Any
+
 from onnxinit.ops.facts import Kind, Role
 from onnxinit.ops.facts import Trait as T
 from onnxinit.ops.rows import row
@@ -9,11 +11,12 @@ SAME = (T.KEEPS_SHAPE, T.KEEPS_AXES, T.KEEPS_CHANNELS)
 RESIZED = (T.KEEPS_AXES, T.KEEPS_CHANNELS)
 SQUASHED = 1.02  # A squashing function often reaches its bound of 1, which a quantizer then keeps off its last code.
 RECURRENT = "X, W: weight, R: weight, B: bias, sequence_lens: index, initial_h: state"
-QLINEAR_CONV = row(
-    "QLinearConv", LAYER, "x, x_scale, x_zero_point, w: weight, w_scale, w_zero_point, y_scale, y_zero_point, B: bias",
-    layout="conv", as_float="Conv", codes_output=("y_scale", "y_zero_point"),
-    coded={"x": ("x_scale", "x_zero_point"), "w": ("w_scale", "w_zero_point")},
-)  # fmt: skip
+QLINEAR_INPUTS = "x, x_scale, x_zero_point, w: weight, w_scale, w_zero_point, y_scale, y_zero_point, B: bias"
+QLINEAR_WEIGHTED: dict[str, Any] = {
+    "coded": {"x": ("x_scale", "x_zero_point"), "w": ("w_scale", "w_zero_point")},
+    "codes_output": ("y_scale", "y_zero_point"),
+}
+QLINEAR_CONV = row("QLinearConv", LAYER, QLINEAR_INPUTS, layout="conv", as_float="Conv", **QLINEAR_WEIGHTED)
 QUANTIZERS = [
     *row("QuantizeLinear", MOVE, "x, y_scale, y_zero_point", *SAME, T.QUANTIZES, as_float="Identity",
          codes_output=("y_scale", "y_zero_point")),
@@ -42,7 +45,7 @@ ROWS = [
     *row("Upsample", MOVE, "X, scales: setting", *RESIZED, T.RESAMPLES),
     *row("DepthToSpace SpaceToDepth", MOVE, "input", T.KEEPS_AXES),
     *row("Trilu", MOVE, "input, k: setting"),
-    *row("Compress", MOVE, "input, condition: index"),
+    *row("Compress", MOVE, "input, condition: index", T.SELECTS),
     *row("Where", MOVE, "condition: index, X, Y", T.KEEPS_AXES, T.CHOOSES),
     *row("Gather", MOVE, "data, indices: index", T.PICKS, T.PICKS_ALONG_AXIS, tables={"indices": "data"}),
     *row("GatherND", MOVE, "data, indices: index", T.PICKS),
@@ -99,18 +102,17 @@ ROWS = [
     *row("MatMul", LAYER, "A: weight, B: weight", T.CONTRACTS, layout="matmul"),
     *row("Einsum", LAYER, "Inputs: weight", T.CONTRACTS, layout="einsum"),
     *row("GroupedMatMul", LAYER, "input, weights: weight, group_indices: index, bias: bias", layout="matmul"),
-    *row("RNN GRU", LAYER, RECURRENT, layout="rows", linear=False, lengths="sequence_lens"),
-    *row("LSTM", LAYER, f"{RECURRENT}, initial_c: state, P: bias", layout="rows", linear=False,
-         lengths="sequence_lens"),
+    *row("RNN GRU", LAYER, RECURRENT, layout="rows", linear=False),
+    *row("LSTM", LAYER, f"{RECURRENT}, initial_c: state, P: bias", layout="rows", linear=False),
     *QLINEAR_CONV,
     *row("QLinearMatMul", LAYER,
          "a: weight, a_scale, a_zero_point, b: weight, b_scale, b_zero_point, y_scale, y_zero_point",
          layout="matmul", as_float="MatMul", codes_output=("y_scale", "y_zero_point"),
          coded={"a": ("a_scale", "a_zero_point"), "b": ("b_scale", "b_zero_point")}),
     *row("ConvInteger", LAYER, "x, w: weight, x_zero_point: coding, w_zero_point", layout="conv",
-         coded={"w": (None, "w_zero_point")}),
+         form_of="Conv", coded={"w": (None, "w_zero_point")}),
     *row("MatMulInteger", LAYER, "A: weight, B: weight, a_zero_point, b_zero_point", layout="matmul",
-         coded={"A": (None, "a_zero_point"), "B": (None, "b_zero_point")}),
+         form_of="MatMul", coded={"A": (None, "a_zero_point"), "B": (None, "b_zero_point")}),
     *row("BatchNormalization", NORM, "X, scale: scale, B: bias, input_mean: bias, input_var: variance",
          T.CHANNELS_FIRST, T.SCALES_CHANNELS),
     *row("InstanceNormalization", NORM, "input, scale: scale, B: bias", T.CHANNELS_FIRST, T.SCALES_CHANNELS),
@@ -152,7 +154,11 @@ ROWS = [
     *row("MaxUnpool", OTHER, "X, I: index, output_shape: setting", *RESIZED),
     *row("ScatterND ScatterElements Scatter", OTHER, "data, indices: index, updates"),
     *row("NonMaxSuppression", OTHER,
-         "boxes, scores, max_output_boxes_per_class: setting, iou_threshold: threshold, score_threshold: threshold"),
+         "boxes, scores, max_output_boxes_per_class: setting, iou_threshold: threshold, score_threshold: threshold",
+         T.SELECTS),
+    *row("NonZero Unique", OTHER, "X", T.SELECTS),
+    *row("DequantizePacked", OTHER, "x: opaque"),
+    *row("LinearAttention", OTHER, "query, key, value, past_state: state, decay, beta"),
     *row("RotaryEmbedding", OTHER, "X, cos_cache: formula, sin_cache: formula, position_ids: index"),
     *row("Attention", OTHER,
          "Q, K, V, attn_mask: addend, past_key: state, past_value: state, nonpad_kv_seqlen: index", T.SOFTMAX,
@@ -161,4 +167,18 @@ ROWS = [
     *row("TfIdfVectorizer", OTHER, "X",
          attributes={"weights": Role.SCALE}
          | dict.fromkeys(("pool_strings", "pool_int64s", "ngram_indexes"), Role.VOCABULARY)),
+    # ONNX Runtime's own: experiments that the standard dropped, and TensorRT's plugins
+    *row("Affine", POINTWISE, "X", attributes={"beta": Role.ADDEND}),
+    *row("ParametricSoftplus", POINTWISE, "X"),
+    *row("ScaledTanh Scale", POINTWISE, "input", T.KEEPS_ZERO),
+    *row("ImageScaler", POINTWISE, "input", attributes={"bias": Role.ADDEND}),
+    *row("Crop", MOVE, "input", *RESIZED),
+    *row("DynamicSlice", MOVE, "data, starts: setting, ends: setting, axes: setting", T.KEEPS_AXES),
+    *row("MemcpyFromHost MemcpyToHost", MOVE, "X", *SAME, T.COPIES),
+    *row("GivenTensorFill", OTHER, "shape: setting", attributes={"values": Role.DATA}),
+    *row("GRUUnit", OTHER, "hidden_prev: state, gates, seq_lengths: index, t: setting"),
+    *row("DisentangledAttention_TRT", OTHER, "c2c_attention, c2p_attention, p2c_attention"),
+    *row("EfficientNMS_TRT", OTHER, "boxes, scores, anchors", T.SELECTS,
+         attributes=dict.fromkeys(("score_threshold", "iou_threshold"), Role.THRESHOLD)),
+    *row("MultilevelCropAndResize_TRT PyramidROIAlign_TRT", OTHER, "boxes: state, feature_map_0"),
 ]  # fmt: skip

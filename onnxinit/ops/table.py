@@ -5,15 +5,16 @@ from functools import cache
 
 import onnx
 
-from onnxinit.ops import microsoft, ml, standard, vendors
+from onnxinit.ops import layouts, microsoft, microsoft_attention, microsoft_quantized, ml, standard, vendors
 from onnxinit.ops.facts import Kind, Operator, Trait
 from onnxinit.ops.rows import row
 
 _DOMAINS = {
     "": standard.ROWS,
     "ai.onnx.ml": ml.ROWS,
-    "com.microsoft": microsoft.ROWS,
-    "com.microsoft.nchwc": microsoft.NCHWC_ROWS,
+    "com.microsoft": [*microsoft.ROWS, *microsoft_attention.ROWS, *microsoft_quantized.ROWS],
+    "com.microsoft.nchwc": layouts.NCHWC_ROWS,
+    "com.ms.internal.nhwc": layouts.NHWC_ROWS,
 }
 OPERATORS = {
     (domain, each.name): replace(each, domain=domain)
@@ -39,7 +40,7 @@ def facts_of(domain: str, name: str, inputs: int = 1) -> Operator:
     """A standard operator with no row only computes with data. Of any other, nothing is known."""
     domain = "" if domain == "ai.onnx" else domain
     if found := OPERATORS.get((domain, name)):
-        return microsoft.with_inputs(found, inputs)
+        return microsoft_quantized.with_inputs(found, inputs)
     is_standard = domain in _DOMAINS and onnx.defs.has(name, domain)
     (facts,) = row("?", Kind.OTHER if is_standard else Kind.CONTROL, "", known=is_standard)
     return replace(facts, domain=domain, name=name if domain in _DOMAINS else f"{domain}.{name}")

@@ -1,9 +1,60 @@
-"""Quantizers in the domains of hardware vendors, by domain. ONNX Runtime has no schema for them."""
+"""Quantizers in the domains of hardware vendors. ONNX Runtime has no schema for them.
 
+The rows follow the packages that write them: nvidia-modelopt 0.49, qonnx 1.0 and amd-quark 0.13.
+"""
+
+from dataclasses import replace
+
+from onnxinit.ops.facts import Operator
+from onnxinit.ops.facts import Trait as T
 from onnxinit.ops.rows import row
-from onnxinit.ops.standard import MOVE, QUANTIZERS, SAME
+from onnxinit.ops.standard import MOVE, NORM, OTHER, QUANTIZERS, SAME
+
+_ROUNDS = (*SAME, T.QUANTIZES, T.DEQUANTIZES)  # and returns real values again
+
+
+def _quantizers(prefix: str, packing: str = "") -> list[Operator]:
+    return [replace(each, name=prefix + each.name, packing=packing) for each in QUANTIZERS]
+
+
+def _quark(prefix: str, block_quantizers: str) -> list[Operator]:
+    return [
+        *_quantizers(prefix),
+        *row(block_quantizers, MOVE, "x", *SAME),  # They find their own exponents.
+        *row(f"{prefix}InstanceNormalization", NORM, "input, scale: scale, B: bias", T.CHANNELS_FIRST,
+             T.SCALES_CHANNELS, form_of="InstanceNormalization"),
+    ]  # fmt: skip
+
+
+_TENSORRT = [
+    *QUANTIZERS,
+    *_quantizers("TRT_INT4"),
+    *_quantizers("TRT_FP8", "float8"),
+    *row("TRT_FP4QDQ", MOVE, "x", *SAME),
+    # These two find a scale for each block, and return the codes and those scales.
+    *row("TRT_FP4DynamicQuantize", OTHER, "x, scale", codes_output=("scale", None), packing="float8"),
+    *row("TRT_MXFP8DynamicQuantize", OTHER, "x"),
+    *row("TRT_MXFP8DequantizeLinear", MOVE, "x, scale", *SAME, T.DEQUANTIZES, coded={"x": ("scale", None)},
+         as_float="Identity", packing="mxfp8"),
+]  # fmt: skip
+
+_QONNX = [
+    *row("Quant IntQuant", MOVE, "X, scale, zeropt, bitwidth: setting", *_ROUNDS, codes_output=("scale", "zeropt"),
+         as_float="Identity", packing="bit_width"),
+    *row("BipolarQuant", MOVE, "X, scale", *_ROUNDS, codes_output=("scale", None), as_float="Identity",
+         packing="signs"),
+    *row("FloatQuant", MOVE,
+         "X, scale, exponent_bitwidth: setting, mantissa_bitwidth: setting, exponent_bias: setting, max_val: setting",
+         *_ROUNDS, codes_output=("scale", None), as_float="Identity", packing="largest_value"),
+    # Its fifth input is a width in version 1 and a scale in version 2. A width is short, and so is kept.
+    *row("Trunc", MOVE, "X, scale: step, zeropt: addend, in_bitwidth: setting, out_scale: step, out_bitwidth: setting",
+         *SAME),
+    *row("MultiThreshold", OTHER, "v, thresholds: opaque"),
+]  # fmt: skip
 
 ROWS = {
-    "trt": QUANTIZERS,  # TensorRT's copies of the standard's, for float8 before opset 19
-    "com.amd.quark": row("BFPQuantizeDequantize", MOVE, "x", *SAME),  # It finds its own exponents.
+    "trt": _TENSORRT,
+    **dict.fromkeys(("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas"), _QONNX),
+    "com.amd.quark": _quark("Extended", "BFPQuantizeDequantize MXQuantizeDequantize"),
+    "com.vai.quantize": _quark("Vitis", "BFPFixNeuron MXFixNeuron"),
 }

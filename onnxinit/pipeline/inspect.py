@@ -8,10 +8,10 @@ import numpy as np
 from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
+from onnxinit.pipeline.family import Member
 from onnxinit.records import Inspection
 from onnxinit.rewrite.choice import Choice, Patterns
 from onnxinit.rewrite.plan import make_plan, report
-from onnxinit.rewrite.prepare import prepare
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.verdicts.findings import Finding
 
@@ -40,7 +40,7 @@ def inspect(
         fan_rule=fan_rule, slope=checked_slope(slope),
     )  # fmt: skip
     loaded = load(model, without_data)
-    prepared = prepare(loaded, Choice(only, keep, op_types, learned))
+    prepared = Member.of(model, Choice(only, keep, op_types, learned)).prepare(loaded, must_change=False)
     rows = zip(report(make_plan(prepared, rule, 0, slope)), prepared.analysis.findings, strict=True)
     tensors = tuple(replace(row, spread=_spread(finding.stored), labels=_labels(finding)) for row, finding in rows)
     return Inspection(loaded.path, rule, tensors, prepared.learned_remaining)

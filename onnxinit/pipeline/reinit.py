@@ -7,18 +7,18 @@ from onnxinit.draw.values import reproducibly
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.pipeline.deliver import Destination, Output
+from onnxinit.pipeline.family import Member
 from onnxinit.records import ReinitResult, ReluReport, Verification
 from onnxinit.rewrite import weightless
 from onnxinit.rewrite.choice import Choice, Patterns
 from onnxinit.rewrite.plan import add_jitter, checked_jitter, make_plan, report, zero_residuals
 from onnxinit.rewrite.prelu import chosen_relus, swap_relus
-from onnxinit.rewrite.prepare import prepare
 from onnxinit.rewrite.reinit import carry_out
 from onnxinit.rewrite.scrub import scrub as scrub_metadata
 from onnxinit.runtime.bench import Bench
 from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Inputs, InputShapes, given
+from onnxinit.runtime.given import Inputs, InputShapes
 from onnxinit.runtime.health import judge_health
 from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.verify import verify as verify_run
@@ -72,18 +72,18 @@ def reinit(
         fan_rule=fan_rule, slope=slope,
     )  # fmt: skip
     runs_on = choose_device(device) if verify and not dry_run else None
-    loaded, choice = load(model, without_data), Choice(only, keep, op_types, learned)
+    member = Member.of(model, Choice(only, keep, op_types, learned))
+    loaded, choice = load(model, without_data), member.choice
     destination = Destination.of(loaded, output, "reinit", dry_run, inputs)
     relus, slopes = tuple[ReluReport, ...](), list[str]()
     if prelu:
-        feeder = Feeder(graph := index(loaded), given(graph, inputs, input_shapes))
+        feeder = Feeder(graph := index(loaded), member.given(graph, inputs, input_shapes))
         relus, slopes = swap_relus(feeder, chosen_relus(choice, by_layer=True), slope, channel_shared, runs_on or CPU)
-    prepared = prepare(loaded, choice, set(slopes))
-    prepared.require_possible()
+    prepared = member.prepare(loaded, set(slopes))
     if not dry_run and not destination.output and loaded.absent_bytes > MAX_FILE_BYTES:
         raise OnnxInitError("The filled model would be over 2 GiB, too large for a ModelProto. Pass an output.")
-    feeds = given(prepared.analysis.graph, inputs, input_shapes)
-    plan, notes = make_plan(prepared, rule, seed, slope), []
+    feeds = member.given(prepared.analysis.graph, inputs, input_shapes)
+    plan, notes = make_plan(prepared, rule, seed, slope, member.family.draws), prepared.notes
     if zero_residual:
         notes.append(f"{zero_residuals(plan)} residual branches start at zero.")
     gains = None
@@ -93,6 +93,7 @@ def reinit(
         with reproducibly(rule.rnd_type):
             gains, more = carry_out(plan, feeds, calibrate, jitter)
         notes += more
+    member.family.draws |= plan.by_identity() if member.name else {}
     if (weightless.is_marked(loaded) or prepared.was_stripped) and (sparse := weightless.unmark(loaded)):
         notes.append(f"{sparse} tensors were marked as 2:4 sparse, and are now dense.")
     scrubbed = scrub_metadata(loaded.proto) if scrub else None

@@ -5,6 +5,7 @@ from dataclasses import replace
 from onnxinit.draw.rules import DEFAULT_SLOPE, resolve
 from onnxinit.graph.index import index
 from onnxinit.pipeline.deliver import Destination, Output
+from onnxinit.pipeline.family import Member
 from onnxinit.records import StripResult, Verification
 from onnxinit.rewrite import weightless
 from onnxinit.rewrite.choice import Choice, Patterns
@@ -14,7 +15,7 @@ from onnxinit.rewrite.reinit import carry_out
 from onnxinit.rewrite.scrub import scrub
 from onnxinit.runtime.bench import Bench
 from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Inputs, InputShapes, given
+from onnxinit.runtime.given import Inputs, InputShapes
 from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage.load import ModelLike, load
@@ -48,9 +49,9 @@ def strip(
     runs_on = choose_device(device) if verify and not dry_run else None
     loaded = load(model, without_data)
     destination = Destination.of(loaded, output, "stripped", dry_run, inputs)
-    prepared = prepare(loaded, Choice(only, keep, op_types, learned))
-    prepared.require_possible()
-    feeds = given(prepared.analysis.graph, inputs, input_shapes)
+    member = Member.of(model, Choice(only, keep, op_types, learned))
+    prepared = member.prepare(loaded)
+    feeds = member.given(prepared.analysis.graph, inputs, input_shapes)
     tensors = report(Plan(prepared, resolve(), 0, DEFAULT_SLOPE), "stripped")
     weightless.unmark(loaded)
     scrubbed = scrub(loaded.proto)

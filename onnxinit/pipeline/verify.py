@@ -1,8 +1,9 @@
 """`verify`: check and run a model made by any tool, and audit it against its source."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from onnxinit.audit.outputs import outputs_match
 from onnxinit.audit.survivors import Search
@@ -10,12 +11,13 @@ from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph import walks
 from onnxinit.graph.index import index
 from onnxinit.graph.nodes import Graph, Value
+from onnxinit.pipeline.family import Member
 from onnxinit.records import Audit, Verification, VerifyResult
 from onnxinit.runtime import outputs as measure
 from onnxinit.runtime.bench import Bench
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Inputs, InputShapes, dtype, given
+from onnxinit.runtime.given import Inputs, InputShapes, dtype
 from onnxinit.runtime.health import judge_health
 from onnxinit.runtime.inside import first_departure
 from onnxinit.runtime.session import choose_device
@@ -51,9 +53,11 @@ def verify(
     if tolerance is not None and against is None and runs_on.is_cpu:
         raise OnnxInitError("--tolerance needs something to compare with. Pass --against SOURCE, or another --device.")
     graph = index(load(model))
-    feeder = Feeder(graph, given(graph, inputs, input_shapes))
+    member = Member.of(model)
+    feeder = Feeder(graph, member.given(graph, inputs, input_shapes))
     original = Analysis(load(against)) if against is not None else None
-    result = VerifyResult(graph.model.path, Verification("skipped"), audit_of(graph, original) if original else None)
+    audit = audit_of(graph, original, member.family.other_files) if original else None
+    result = VerifyResult(graph.model.path, Verification("skipped"), audit)
     try:
         result, run, ran_on = _run(result, feeder, original.graph if original else None, runs_on)
         if require_fresh and result.audit:
@@ -118,7 +122,7 @@ def _survivors(audit: Audit) -> str:
     return f"{len(audit.survivors)} of the source's {audit.learned_tensors} learned tensors survive: {names}"
 
 
-def audit_of(graph: Graph, original: Analysis) -> Audit:
+def audit_of(graph: Graph, original: Analysis, beside: Sequence[Path] = ()) -> Audit:
     """The verdicts may add to what the audit looks for, and excuse a few numbers. They cannot excuse a table."""
     source, findings = original.graph, original.findings
     learned = {each.stored for each in findings if each.verdict.learned}
@@ -127,7 +131,7 @@ def audit_of(graph: Graph, original: Analysis) -> Audit:
     has_no_weights = not search.wanted and any(map(walks.has_weight, source.nodes))
     weightless = bool(source.model.absent_bytes) or has_no_weights
     changes = tuple(_interface_changes(graph, source))
-    return Audit(changes, len(search.wanted), tuple(search.survivors(graph)), weightless=weightless)
+    return Audit(changes, len(search.wanted), tuple(search.survivors(graph, beside)), weightless=weightless)
 
 
 def _interface_changes(new: Graph, old: Graph) -> Iterator[str]:

@@ -49,7 +49,7 @@ class _GainProbe(Probe):
 
 def calibrate(plan: Plan, feeder: Feeder) -> tuple[LayerGain, ...]:
     """Scale the plan's draws. The model must be filled, and must be filled again afterwards."""
-    analysis, ties = plan.prepared.analysis, plan.prepared.ties
+    analysis = plan.prepared.analysis
     parts: dict[Node | None, list[Finding]] = defaultdict(list)
     for finding in analysis.findings:
         for layer in {use.end.node for use in finding.uses if use.end.role in DRAWN and finding.verdict.learned}:
@@ -59,8 +59,7 @@ def calibrate(plan: Plan, feeder: Feeder) -> tuple[LayerGain, ...]:
     obstacles = {layer: _obstacle(plan, layer, carriers[layer]) for layer in layers}
     weight_of, members = {}, defaultdict[str, set[Finding]](set)
     for layer in (layer for layer in layers if not obstacles[layer]):
-        key = carriers[layer][0].stored.key
-        weight_of[layer] = weight = ties[key].table if key in ties else key
+        weight_of[layer] = weight = plan.prepared.identity(carriers[layer][0].stored).table
         members[weight].update(carriers[layer])
     found = _GainProbe(plan, weight_of).measure(feeder, feeder.guesses(BATCH, FITTING_SEED, large=True), CPU)
     gains, set_by = [], dict[str, Node]()
@@ -98,4 +97,6 @@ def _obstacle(plan: Plan, layer: Node, carriers: list[Finding]) -> str | None:
         return "its output is not proportional to its weights"
     if not all(finding in plan.draws for finding in carriers):
         return "its weight is kept"
+    if not plan.settled.isdisjoint(carriers):
+        return "it shares its weight with an earlier file"
     return None if all(plan.draws[each].std or plan.draws[each].mean for each in carriers) else "its weight is zero"

@@ -1,10 +1,11 @@
 """Decide what each chosen tensor becomes. The plan that is printed is the plan that is carried out."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from onnxinit.draw.rules import Rule
-from onnxinit.draw.values import Draw, Orthogonal, Tiled
+from onnxinit.draw.values import Draw, Orthogonal
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node
@@ -19,8 +20,10 @@ from onnxinit.verdicts.findings import NEUTRAL, Finding
 SMALL_STD = 0.02  # for position tables and class tokens, as in BERT and ViT
 MAX_VARIANCE_JITTER = 0.4  # a truncated normal of this std stays above -1, so a variance stays positive
 MAX_ORTHOGONAL_VALUES = 2**29  # Llama 3 8B's embedding fits
+PIXEL_PEAK = 250  # Every rule assumes inputs near 1. A layer that reads larger ones was trained to divide them.
 LEAKY_RELU_ALPHA = 0.01  # the operator's default
 _CARRIERS = {Role.WEIGHT, Role.SCALE, Role.FACTOR}  # any of which, at zero, silences a branch
+_NOT_DRAWN = {Role.CODING, Role.VOCABULARY, Role.GROUPS}
 _JITTERED = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.FACTOR}
 
 
@@ -34,35 +37,62 @@ class Plan:
     slope: float
     draws: dict[Finding, Draw] = field(default_factory=dict)  # scales and zero points follow from these
     reasons: dict[Finding, str] = field(default_factory=dict)  # where there is more to say than the verdict does
+    settled: set[Finding] = field(default_factory=set)  # They repeat an earlier file's draws, and must not change.
 
     def key(self, finding: Finding) -> str:
-        return f"{self.seed}/{finding.stored.key}"
+        return f"{self.seed}/{self.prepared.identity(finding.stored).table}"
 
     def scale(self, finding: Finding, gain: float) -> None:
         draw = self.draws[finding]
         self.draws[finding] = replace(draw, mean=draw.mean * gain, std=draw.std * gain)
 
+    def by_identity(self) -> dict[str, Draw]:
+        """The draws for later files to repeat."""
+        identities = ((self.prepared.identity(each.stored), draw) for each, draw in reversed(self.draws.items()))
+        return {identity.table: draw.turned() if identity.transposed else draw for identity, draw in identities}
 
-def make_plan(prepared: Prepared, rule: Rule, seed: int, slope: float) -> Plan:
+
+def make_plan(prepared: Prepared, rule: Rule, seed: int, slope: float, earlier: Mapping[str, Draw] = {}) -> Plan:
+    """`earlier` has the draws of the files before this one, by identity."""
     plan, findings = Plan(prepared, rule, seed, slope), prepared.analysis.findings
-    tables = {tie.table for tie in prepared.ties.values()}
-    by_key = {finding.stored.key: finding for finding in findings} if tables else {}
+    turned = prepared.turned | {tie.table for tie in prepared.ties.values() if tie.transposed}
+    # The first tensor of each identity gives the fans to all, whether or not it is chosen itself.
+    firsts: dict[str, Finding] = {}
+    for finding in sorted(findings, key=lambda each: each.stored.key in prepared.ties):
+        if finding.verdict.learned:
+            firsts.setdefault(prepared.identity(finding.stored).table, finding)
     for finding in findings:
-        role, tie = finding.verdict.role, prepared.ties.get(finding.stored.key)
-        if finding not in prepared.chosen or role in (Role.CODING, Role.VOCABULARY) or finding.verdict.refusal:
+        role, (identity, transposed) = finding.verdict.role, prepared.identity(finding.stored)
+        if finding not in prepared.chosen or role in _NOT_DRAWN or finding.verdict.refusal:
             continue
-        if tie and tie.table in by_key:
-            plan.draws[finding] = _weight(plan, by_key[tie.table], tied=True, transposed=tie.transposed)
-            plan.reasons[finding] = f"tied to {by_key[tie.table].stored.name}"
-        elif finding.stored.dtype.kind == "b" and role is not Role.FACTOR:  # True where it is positive
-            plan.draws[finding] = Draw(0, 1, "uniform", plan.key(finding))
-        elif role in DRAWN:
-            plan.draws[finding] = _weight(plan, finding, tied=finding.stored.key in tables)
-        elif role is Role.DATA:
-            plan.draws[finding] = Draw(0, SMALL_STD, "gaussian", plan.key(finding))
+        first = firsts[identity]
+        if finding.stored.size == 1 and role is not Role.DATA:  # A lone number may recur in another role.
+            draw = _draw(plan, finding)
+        elif identity in earlier:
+            draw, plan.reasons[finding] = earlier[identity], f"shared with {identity}"
+            plan.settled.add(finding)
         else:
-            plan.draws[finding] = Draw(NEUTRAL[role] if role in NEUTRAL else slope * _slope_sign(finding))
+            first = first if first.verdict.role in DRAWN and role in DRAWN else finding
+            draw = _draw(plan, first)
+            draw = draw.turnable(first.stored.shape) if identity in turned else draw
+            draw = draw.turned() if prepared.identity(first.stored).transposed else draw
+            if first.stored is not finding.stored:
+                plan.reasons[finding] = f"tied to {first.stored.name}"
+        plan.draws[finding] = draw.turned() if transposed else draw
     return plan
+
+
+def _draw(plan: Plan, finding: Finding) -> Draw:
+    role, key = finding.verdict.role, plan.key(finding)
+    if finding.stored.dtype.kind == "b" and role is not Role.FACTOR:  # True where it is positive
+        return Draw(0, 1, "uniform", key)
+    if role in DRAWN:
+        return _weight(plan, finding)
+    if role is Role.DATA and plan.prepared.form(finding.stored).positive:  # perhaps a scale, or a variance
+        return Draw(1, SMALL_STD, "uniform", key)
+    if role is Role.DATA:
+        return Draw(0, SMALL_STD, "gaussian", key)
+    return Draw(NEUTRAL[role] if role in NEUTRAL else plan.slope * _slope_sign(finding))
 
 
 def _slope_sign(finding: Finding) -> int:
@@ -78,7 +108,7 @@ def zero_residuals(plan: Plan) -> int:
         if finding.verdict.learned and finding.verdict.role in _CARRIERS and len(finding.readers) == 1:
             carriers.setdefault(finding.readers[0], finding)
     ends = [carriers[node] for node in branch_ends(analysis.graph, carriers) if carriers[node] in plan.draws]
-    for finding in ends:
+    for finding in set(ends) - plan.settled:
         plan.draws[finding], plan.reasons[finding] = Draw(), "ends a residual branch"
     return len(ends)
 
@@ -121,11 +151,13 @@ def report(plan: Plan, replaced: Action | None = None) -> tuple[TensorReport, ..
     return tuple(rows)
 
 
-def _weight(plan: Plan, finding: Finding, tied: bool, transposed: bool = False) -> Draw:
+def _weight(plan: Plan, finding: Finding) -> Draw:
     layout, layer, rule, stored = finding.verdict.layout, finding.weight_use.end.node, plan.rule, finding.stored
     assert layout and layer
     follows = rule.follows_slope and finding.verdict.role is Role.WEIGHT
     std = rule.std(layout.fans, _slope_after(layer, plan.slope) if follows else 0)
+    if (peak := _input_peak(plan, layer)) >= PIXEL_PEAK:
+        std, plan.reasons[finding] = std * 2 / peak, f"drawn smaller, since its input reaches {peak:.0f}"
     if rule.rnd_type == "orthogonal" and stored.sparse_shape is None:
         shape, out_axis = _matrix(plan, finding)
         if math.prod(shape) > MAX_ORTHOGONAL_VALUES:
@@ -133,11 +165,15 @@ def _weight(plan: Plan, finding: Finding, tied: bool, transposed: bool = False) 
                 f"{stored.name!r} has over {MAX_ORTHOGONAL_VALUES:,} values, too many to make orthogonal. "
                 "Choose another --scheme."
             )
-        return Orthogonal(0, std, "gaussian", plan.key(finding), shape, out_axis, transposed)
+        return Orthogonal(0, std, "gaussian", plan.key(finding), shape, out_axis)
     rnd_type = "gaussian" if rule.rnd_type == "orthogonal" else rule.rnd_type
-    if tied:
-        return Tiled(0, std, rnd_type, plan.key(finding), (stored.shape[0], stored.shape[1]), transposed)
     return Draw(0, std, rnd_type, plan.key(finding))
+
+
+def _input_peak(plan: Plan, layer: Node) -> float:
+    """The largest value of the quantized graph input that the layer reads, if it reads one."""
+    behind = (plan.prepared.analysis.quantization.behind(value) for value in walks.activations(layer)[:1])
+    return max((plan.prepared.input_peak(codes) for found in behind for codes in found if codes.is_input), default=0)
 
 
 def _slope_after(layer: Node, prelu_slope: float) -> float:
@@ -154,6 +190,8 @@ def _matrix(plan: Plan, finding: Finding) -> tuple[tuple[int, ...], int]:
     """Return the shape of one matrix of the weight as it is stored, and the axis of its outputs."""
     analysis, stored, layout, use = plan.prepared.analysis, finding.stored, finding.verdict.layout, finding.weight_use
     assert layout and use.end.node
+    if layout.matrix:
+        return layout.matrix, 0
     path = use.between
     seen = use.end.node.input(use.end.slot) if use.end.slot >= 0 else None
     shape = analysis.shapes.nominal(seen) if seen else (layout.outputs, stored.size // layout.outputs)

@@ -88,7 +88,9 @@ def chosen_relus(choice: Choice, by_layer: bool = False) -> Callable[[Node], boo
         names = [node.name, *filter(None, [node.proto.name]), *node.proto.output]
         if by_layer and layer:
             names += [layer.name, *(stored.name for stored in map(origin, layer.inputs) if stored)]
-        typed = not choice.op_types or choice.op_types.match([node.op, layer.op if layer else ""])
+        typed = not choice.op_types or choice.op_types.match(
+            [node.op, *((layer.op, *layer.facts.plain_names) if layer else ())]
+        )
         return all([typed, not choice.only or choice.only.match(names), not choice.keep.match(names)])
 
     return is_chosen

@@ -1,27 +1,23 @@
 """Analyse a model and apply the user's choice, so that each stored tensor ends with one verdict."""
 
-import math
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
-
-from onnx import TensorProto
+from dataclasses import dataclass, field
 
 from onnxinit.errors import OnnxInitError, some
-from onnxinit.graph import walks
-from onnxinit.graph.nodes import Node, Value, origin
-from onnxinit.graph.static import placeholder_shape
+from onnxinit.graph.nodes import Node, Value
 from onnxinit.graph.stored import Stored
-from onnxinit.ops.facts import DRAWN, Role, Trait
+from onnxinit.ops.facts import DRAWN, Role
 from onnxinit.rewrite.choice import Choice
 from onnxinit.rewrite.edit import Editor
+from onnxinit.rewrite.placeholders import adopt_fills, adopt_parameter_inputs
+from onnxinit.rewrite.rotary import rebuild_rotary_caches
 from onnxinit.storage import recipe
 from onnxinit.storage.model import Model
-from onnxinit.storage.sources import Absent
-from onnxinit.storage.tensors import nbytes_of
+from onnxinit.structure import forms
 from onnxinit.structure.codes import Codes
+from onnxinit.structure.forms import PLAIN, Form
 from onnxinit.structure.ties import Tie, find_ties
-from onnxinit.verdicts.findings import NEUTRAL, Analysis, Finding
-from onnxinit.verdicts.places import NORM_ROLES, adjoins_layer
+from onnxinit.verdicts.findings import Analysis, Finding
 from onnxinit.verdicts.policy import Stated
 
 
@@ -35,6 +31,30 @@ class Prepared:
     ties: dict[str, Tie]
     was_stripped: bool
     external: bool  # a stripped model's source had a data file
+    forms: dict[str, Form]  # by the key of a chosen tensor
+    notes: list[str]
+    prefix: str = ""  # of each tensor's identity, in a model of several files
+    turned: set[str] = field(default_factory=set)  # the identities that another file repeats transposed
+
+    def input_peak(self, codes: Codes) -> float:
+        """The largest magnitude that callers feed a quantized input."""
+        if codes.scales and not self.analysis.finding(codes.scales[0]).verdict.learned:
+            return max(map(abs, forms.input_range(codes) or (forms.UNIT_PEAK,)))
+        return (self.form(codes.scales[0]).peak if codes.scales else None) or forms.UNIT_PEAK
+
+    def identity(self, stored: Stored) -> Tie:
+        """Tensors with one identity get one draw."""
+        return self.ties.get(stored.key) or Tie(self.prefix + stored.key, False)
+
+    def join(self, prefix: str, ties: dict[str, Tie], turned: set[str]) -> None:
+        """Become one of several files. One that was stripped with the others knows its ties already."""
+        self.turned = turned
+        if not self.prefix:
+            self.prefix = prefix
+            self.ties = {key: tie._replace(table=prefix + tie.table) for key, tie in self.ties.items()} | ties
+
+    def form(self, stored: Stored) -> Form:
+        return self.forms.get(stored.key, PLAIN)
 
     @property
     def learned_remaining(self) -> int:
@@ -59,8 +79,6 @@ class Prepared:
             else:
                 way_out = f"Get the whole model, or if it is learned pass --learned {first.stored.name!r}."
             raise OnnxInitError(f"Cannot replace {names}: {self.refusal(first)}. {way_out}")
-        if not self.chosen:
-            raise OnnxInitError("Nothing to change: no learned tensor is chosen. See `onnxinit inspect`.")
 
 
 def prepare(model: Model, choice: Choice, new: Container[str] = ()) -> Prepared:
@@ -80,27 +98,41 @@ def prepare(model: Model, choice: Choice, new: Container[str] = ()) -> Prepared:
         return Analysis(model, statements if stripped or choice.learned else None)
 
     analysis = analyse()
-    if _fill_placeholders(analysis):
+    if adopt_fills(analysis):
         analysis = analyse()
+    notes = rebuild_rotary_caches(analysis) if model.absent_bytes and not stripped else []
+    if inputs := adopt_parameter_inputs(analysis, choice.learned):
+        notes.append(f"{len(inputs)} inputs were parameters, and are now stored: {some(inputs)}.")
+    analysis = analyse() if notes else analysis
     chosen = _choose(analysis, choice)
+    requantized = _follow_codes(analysis, chosen, choice)
     touched = {finding.stored for finding in chosen}
     if copies := [finding for finding in analysis.findings if finding.copy_at and finding.stored in touched]:
         editor = Editor(analysis.graph)
         copied_from = {editor.split(finding): finding.stored.name for finding in copies}
         analysis = analyse()
         chosen = _choose(analysis, choice, copied_from)
+        requantized = _follow_codes(analysis, chosen, choice)
     chosen |= {finding for finding in analysis.findings if finding.stored.name in new} if new else set()
-    choice.require_used("`onnxinit inspect` lists the tensors, each with its layer.")
-    requantized = _follow_codes(analysis, chosen, choice)
-    ties = {key: Tie(*tie) for key, tie in stripped.get("ties", {}).items()} if stripped else {}
-    return Prepared(
-        analysis,
-        chosen,
-        requantized,
-        _ties(analysis) | ties,
-        bool(stripped),
-        bool(stripped and stripped.get("external")),
-    )
+    left = stripped or {}
+    ties = _ties(analysis) | {key: Tie(*tie) for key, tie in left.get("ties", {}).items()}
+    if stripped:  # What is left of its values would mislead.
+        found = {key: Form(**parts) for key, parts in stripped.get("forms", {}).items()}
+    else:
+        found = _forms(chosen, requantized)
+    external, prefix = bool(left.get("external")), left.get("prefix", "")
+    return Prepared(analysis, chosen, requantized, ties, bool(stripped), external, found, notes, prefix)
+
+
+def _forms(chosen: set[Finding], requantized: list[Codes]) -> dict[str, Form]:
+    found = {scale.key: Form(power_of_two=True) for scale in forms.scales_in_powers_of_two(requantized)}
+    for codes in (codes for codes in requantized if codes.is_input):
+        key = codes.scales[0].key
+        found[key] = found.get(key, PLAIN)._replace(peak=forms.coarse_peak(codes))
+    for finding in (each for each in chosen if each.verdict.role is Role.DATA and each.stored.is_float):
+        if any(not node.facts.known for node in finding.readers) and forms.is_positive(finding.stored):
+            found[finding.stored.key] = Form(positive=True)
+    return found
 
 
 def _ties(analysis: Analysis) -> dict[str, Tie]:
@@ -123,7 +155,7 @@ def _choose(analysis: Analysis, choice: Choice, copied_from: dict[str, str] | No
         ]
 
     def types(finding: Finding) -> list[str]:
-        return [op for node in finding.layers for op in (node.proto.op_type, node.facts.as_float) if op]
+        return [op for node in finding.layers for op in (node.proto.op_type, *node.facts.plain_names)]
 
     named = {finding for finding in analysis.findings if choice.only.match(names(finding))}
     layers = {node for finding in named if finding.verdict.role in DRAWN for node in finding.layers}
@@ -164,38 +196,3 @@ def _follow_codes(analysis: Analysis, chosen: set[Finding], choice: Choice) -> l
                 parts = (*outer.scales, *outer.zero_points)
                 chosen.update(analysis.finding(part) for part in parts if not choice.keep.match([part.name]))
     return requantized
-
-
-def _fill_placeholders(analysis: Analysis) -> bool:
-    """Turn each ConstantOfShape that stands in for a parameter into a tensor without values."""
-    nodes = [node for node in analysis.graph.nodes if node.has(Trait.FILLS) and _is_placeholder(analysis, node)]
-    if not nodes:
-        return False
-    editor, gone = Editor(analysis.graph), {id(node.proto) for node in nodes}
-    for node in nodes:
-        fill = node.attribute("value")
-        data_type = fill.data_type if fill else TensorProto.FLOAT
-        tensor = editor.add_initializer(node.proto.output[0], data_type, placeholder_shape(node) or ())
-        editor.model.assign(tensor, Absent(tensor.name, nbytes_of(tensor)))
-    for protos in (scope.proto.node for scope in {node.scope for node in nodes}):
-        for position in reversed([at for at, proto in enumerate(protos) if id(proto) in gone]):
-            del protos[position]
-    return True
-
-
-def _is_placeholder(analysis: Analysis, node: Node) -> bool:
-    """Exporters also write zero biases and summing kernels this way, and those stay."""
-    shape, fill = placeholder_shape(node), node.attribute("value")
-    if not shape or not node.output or node.call or (fill and math.prod(fill.dims) != 1):
-        return False
-    value = Stored(analysis.graph.model, "", fill).constant() if fill else 0
-    uses = analysis.uses.get(node.output, [])
-    for use in uses:
-        moved = all(walks.moves(passed) and not passed.has(Trait.JOINS) for passed in use.between)
-        if not moved or not (use.role in DRAWN | NORM_ROLES or adjoins_layer(use, shape)):
-            return False
-        if use.role is Role.WEIGHT and use.end.node and origin(use.end.node.input(1)) and use.end.slot == 0:
-            return False  # It is padding on its way through a layer, whose weight is the other operand.
-    if value == 1 and any(each.verdict.learned and each.verdict.role in DRAWN for each in analysis.findings):
-        return False
-    return any(NEUTRAL.get(use.role) != value for use in uses)

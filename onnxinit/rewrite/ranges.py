@@ -12,6 +12,7 @@ from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.probe import FITTING_SEED, Probe
 from onnxinit.structure.codes import Codes, is_one_sided
+from onnxinit.structure.forms import UNIT_PEAK
 
 HEADROOM = 1.25  # over the peak of the probe's one input
 ESTIMATED_PEAK = 5  # times the estimated RMS
@@ -21,7 +22,10 @@ def _activations(plan: Plan) -> list[Codes]:
     return [codes for codes in plan.prepared.requantized if not codes.tensor]
 
 
-def _bound(codes: Codes) -> float | None:
+def _bound(plan: Plan, codes: Codes) -> float | None:
+    """The range that is known without a run: what callers feed, or what a squashing function returns."""
+    if codes.is_input:
+        return plan.prepared.input_peak(codes)
     maker = walks.maker(codes.value)
     return maker.facts.bound if maker else None
 
@@ -37,6 +41,7 @@ def estimate_ranges(plan: Plan) -> dict[Codes, float]:
             gains |= dict.fromkeys(finding.readers, draw.std * math.sqrt(finding.verdict.layout.fans.connected_in))
     rectifying = {codes.value for codes in activations if is_one_sided(codes)}
     sizes: dict[Value | None, float] = {}
+    fed = {codes.value: _bound(plan, codes) for codes in activations if codes.is_input}
     positive: set[Value | None] = set()
     for node in plan.prepared.analysis.graph.nodes:
         given = walks.activations(node)
@@ -46,9 +51,11 @@ def estimate_ranges(plan: Plan) -> dict[Codes, float]:
         )
         if not is_positive and (node.has(Trait.RECTIFIES) or node.output in rectifying):
             size, is_positive = size / math.sqrt(2), True
+        if (peak := fed.get(node.output) if node.output else None) and peak != UNIT_PEAK:
+            size = peak / 2
         sizes |= dict.fromkeys(node.outputs, min(max(size, 1e-30), 1e30))
         positive.update(node.outputs if is_positive else ())
-    return {codes: _bound(codes) or ESTIMATED_PEAK * sizes.get(codes.value, 1) for codes in activations}
+    return {codes: _bound(plan, codes) or ESTIMATED_PEAK * sizes.get(codes.value, 1) for codes in activations}
 
 
 def _combined(node: Node, sizes: list[float]) -> float:
@@ -73,6 +80,6 @@ class _RangeProbe(Probe):
 def measure_ranges(plan: Plan, feeder: Feeder) -> dict[Codes, float]:
     """Run the filled model in float32. An activation that the run leaves at zero or does not reach is left out."""
     probe = _RangeProbe(feeder.graph, plan.prepared.analysis.quantization)
-    probe.wanted = {codes for codes in _activations(plan) if codes.quantizer and not _bound(codes)}
+    probe.wanted = {codes for codes in _activations(plan) if codes.quantizer and not _bound(plan, codes)}
     peaks = probe.measure(feeder, feeder.guesses(seed=FITTING_SEED, large=True), CPU)
     return {codes: HEADROOM * peaks[codes] for codes in probe.wanted if 0 < peaks.get(codes, 0) < math.inf}

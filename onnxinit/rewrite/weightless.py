@@ -9,9 +9,10 @@ from onnxinit.draw.rules import DEFAULT_SLOPE
 from onnxinit.draw.values import Draw
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
-from onnxinit.rewrite.fill import rectifying_zero_points, reset_vocabularies, reset_zero_points
+from onnxinit.rewrite.fill import reset_counts
 from onnxinit.rewrite.masks import Masked, mask_depth
 from onnxinit.rewrite.prepare import Prepared
+from onnxinit.rewrite.scales import reset_zero_points
 from onnxinit.storage import recipe
 from onnxinit.storage.load import WEIGHTLESS
 from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
@@ -28,15 +29,15 @@ _MODEL_MARK = re.compile(rf"(-?{WEIGHTLESS})+$")
 def strip(prepared: Prepared) -> None:
     model, blanked = prepared.analysis.graph.model, []
     external = prepared.external or bool(model.data_files)
-    reset_zero_points(prepared, rectifying_zero_points(prepared))  # They show where a Relu was folded in.
-    reset_vocabularies(prepared)
+    reset_zero_points(prepared)
+    reset_counts(prepared)
     zero_points = {point for codes in prepared.requantized for point in codes.zero_points if _stays(codes, point)}
     for finding in prepared.analysis.findings:
         stored, role = finding.stored, finding.verdict.role
         if finding not in prepared.chosen or stored in zero_points:
             continue
         depth = mask_depth(finding)
-        if role is Role.VOCABULARY:
+        if role in (Role.VOCABULARY, Role.GROUPS):
             blanked.append(stored.key)
         elif isinstance(stored.proto, TensorProto) and stored.shape and not depth:
             _mark(stored.proto)
@@ -52,7 +53,10 @@ def strip(prepared: Prepared) -> None:
     # Other tools drop the exporter's record, and a refill must keep what that alone has kept.
     kept = (finding for finding in prepared.analysis.findings if not finding.verdict.learned)
     fixed = [finding.stored.key for finding in kept if finding.verdict.evidence == "exporter"]
-    recipe.record(model.proto, recipe.STRIP, ties=prepared.ties, blanked=blanked, fixed=fixed, external=external)
+    forms = {key: form.recorded() for key, form in sorted(prepared.forms.items())}
+    chosen = {finding.stored.key for finding in prepared.chosen}
+    shared = {"ties": {key: tie for key, tie in prepared.ties.items() if key in chosen}, "prefix": prepared.prefix}
+    recipe.record(model.proto, recipe.STRIP, **shared, blanked=blanked, fixed=fixed, external=external, forms=forms)
 
 
 def is_marked(model: Model) -> bool:

@@ -1,36 +1,44 @@
-"""Make up inputs that a model will run on, from how its graph uses them."""
+"""Make up inputs that a model will run on: first by a plain guess, then by what its graph demands."""
 
 import math
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxinit.errors import CannotRunError
+from onnxinit.errors import NAMES_SHOWN, CannotRunError
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph, Node, Value, origin, readers, scalar
-from onnxinit.graph.shapes import shape_of
-from onnxinit.graph.stored import Array
+from onnxinit.graph.nodes import Graph, Node, Value, readers
+from onnxinit.graph.shapes import Shape, shape_of
 from onnxinit.ops.facts import Kind, Role, Trait
+from onnxinit.runtime.axes import Demands
 from onnxinit.runtime.given import Given, dtype
+from onnxinit.runtime.samples import Setting, is_length, near, sample
+from onnxinit.structure.codes import Quantization
+from onnxinit.structure.forms import UNIT_PEAK, input_range
 
 Feeds = dict[str, Any]
 
 MAX_INPUT_BYTES = 2**30
-SIZES = (32, 64, 224, 1, 8, 512)  # for dynamic axes, in the order tried
-AUDIO_SIZE = 16000  # tried last, where there is one such axis
-_MASK, _LENGTH = re.compile("mask", re.IGNORECASE), re.compile(r"len(gth)?s?(\b|_)", re.IGNORECASE)
+USUAL_SIZE = 32  # of a free axis
+# Tried last, for what a trace has fixed without a word: ImageNet's side, one step, a short text, BERT's length
+TRACED_SIZES = (64, 224, 1, 8, 512)
+SECOND_OF_AUDIO = 16000  # for a front end that is not made of convolutions
+NORMAL_PEAKS = (2, 1.5 * UNIT_PEAK)  # A quantized input with a range between these takes a standard normal.
 _BATCH = re.compile(r"batch|^[nb]$", re.IGNORECASE)
+_SUM = re.compile(r"(.+?)\s*\+\s*(\d+)")  # an axis such as "batch_size + 1"
 
 
 class Guess(NamedTuple):
     size: int
     batch: int = 1
-    cautious: bool = False  # floats in (0, 1], which have logarithms, and indices with room for an offset
+    cautious: bool = False  # as in Setting
     past: bool = False  # give a cache a length too
     width: int | None = None  # of an image, where it is not `size`
     seed: int = 0
+    solved: bool = False  # follow each free axis through the whole graph, which takes shape inference
 
 
 # A scale measured on a tiny image is mostly that of its padding. Text recognizers take only a low strip.
@@ -39,44 +47,80 @@ LARGE_IMAGES = (Guess(224), Guess(32, width=1024))
 
 class Feeder:
     def __init__(self, graph: Graph, given: Given) -> None:
-        self.graph, self.given = graph, given
+        self.graph, self.given, self.demands = graph, given, Demands(graph)
         self.known: dict[str, int] = {}  # the sizes of named axes
         for feed in graph.feeds:
             value = given.values.get(feed.name)
             shape = value.shape if value is not None and value.ndim else given.shapes.get(feed.name, ())
             self.known |= {name: size for name, size in zip(_axis_names(feed), shape, strict=False) if name}
-        axes = [names for feed in graph.feeds if len(names := _axis_names(feed)) > 1]
-        self.batch_names = {names[0] for names in axes}
+        self._of_cache = cache(self._cache_sizes)
+        firsts = [names for feed in graph.feeds if len(names := _axis_names(feed)) > 1 and not self._is_paged(feed)]
+        self.batch_names = {names[0] for names in firsts}
 
     def guesses(self, batch: int = 1, seed: int = 0, large: bool = False) -> Iterator[Guess]:
         """Yield the guesses to try, leaving out those that give the same shapes."""
-        images = (shape_of(feed.declared) or () for feed in self.graph.feeds)
-        first = LARGE_IMAGES if large and any(len(shape) == 4 and {1, 3} & {*shape[1::2]} for shape in images) else ()
-        sized = [*first, *map(Guess, SIZES), Guess(1, past=True), Guess(AUDIO_SIZE)]
-        plain = [guess._replace(batch=size, seed=seed) for size in (batch, 1) for guess in sized]
         seen: set[object] = set()
-        for guess in (*plain, *(guess._replace(cautious=True) for guess in plain[-len(sized) :][:2])):
+        for guess in self._candidates(batch, large):
             shapes = tuple(self._shape(feed, guess) for feed in self.graph.feeds)
-            too_long = any(shape.count(AUDIO_SIZE) > 1 for shape in shapes) and guess.size == AUDIO_SIZE
+            too_long = any(shape.count(SECOND_OF_AUDIO) > 1 for shape in shapes) and guess.size == SECOND_OF_AUDIO
             if (shapes, guess.cautious) not in seen and not too_long and (not seen or self._fits(shapes)):
                 seen.add((shapes, guess.cautious))
-                yield guess
+                yield guess._replace(seed=seed)
+
+    def _candidates(self, batch: int, large: bool) -> Iterator[Guess]:
+        declared = [shape_of(feed.declared) for feed in self.graph.feeds]
+        has_image = any(shape and len(shape) == 4 and {1, 3} & {*shape[1::2]} for shape in declared)
+        sized = [*(LARGE_IMAGES if large and has_image else ()), Guess(USUAL_SIZE)]
+        yield sized[0]._replace(batch=batch)
+        if any(shape is None or None in shape for shape in declared):
+            sized += map(Guess, (*self.demands.sizes_to_try(USUAL_SIZE), *TRACED_SIZES))
+            sized = [guess._replace(solved=True) for guess in (*sized, Guess(1, past=True), Guess(SECOND_OF_AUDIO))]
+            yield from (guess._replace(batch=size) for size in (batch, 1) for guess in sized)
+        yield from (guess._replace(cautious=True) for guess in sized[:3])
 
     def feeds(self, guess: Guess) -> Feeds:
-        rng = np.random.default_rng(guess.seed)
         shapes = {feed: self._shape(feed, guess) for feed in self.graph.feeds if not _is_optional(feed)}
         if not self._fits(tuple(shapes.values())):
             raise CannotRunError(f"its inputs would take over {MAX_INPUT_BYTES:,} bytes. Pass your own with --input")
-        length = next((shape[1] for shape in shapes.values() if len(shape) > 1), guess.size)
-        made: Feeds = {}
+        sequences = (shape[1] for feed, shape in shapes.items() if len(shape) > 1 and not self._is_paged(feed))
+        tokens = guess.size if any(map(self._is_paged, shapes)) else next(sequences, guess.size)
+        setting, made = Setting(np.random.default_rng(guess.seed), tokens, guess.past, guess.cautious), Feeds()
         for feed, shape in shapes.items():
             if (value := self.given.values.get(feed.name)) is not None:
                 made[feed.name] = value if value.ndim else np.full(shape, value, value.dtype)
             elif element := _sequence_element(feed):
-                made[feed.name] = [_values(element, shape, guess, length, rng)]
+                made[feed.name] = [sample(element, shape, setting)]
             else:
-                made[feed.name] = _values(feed, shape, guess, length, rng)
+                made[feed.name] = sample(feed, shape, setting, self._span(feed))
         return made
+
+    def advice(self) -> str:
+        """Name what a user can give that was only guessed."""
+        free = self._free_axes(Guess(USUAL_SIZE, solved=True))
+        if not free:
+            return "Pass real inputs with --input, or other sizes with --input-shape"
+        named = [
+            f"axis {axis}{f' ({name})' * bool(name)} of {feed.name!r}"
+            for feed, axis in free[:NAMES_SHOWN]
+            for name in _axis_names(feed)[axis : axis + 1] or [""]
+        ]
+        feed = free[0][0]
+        sizes = enumerate(self._shape(feed, Guess(USUAL_SIZE, solved=True)))
+        example = ",".join("N" if (feed, axis) in free else str(size) for axis, size in sizes)
+        return f"Sizes were guessed for {', '.join(named)}. Pass --input-shape {feed.name}:{example}, or --input"
+
+    def _free_axes(self, guess: Guess) -> list[tuple[Value, int]]:
+        """Those whose size is the guess's own."""
+        other = guess._replace(size=guess.size + 1, width=None)
+        pairs = ((feed, self._shape(feed, guess), self._shape(feed, other)) for feed in self.graph.feeds)
+        return [(feed, axis) for feed, one, two in pairs for axis in range(len(one)) if one[axis] != two[axis]]
+
+    def _span(self, feed: Value) -> tuple[float, float] | None:
+        """The range that the input's own quantizer expects, unless a standard normal suits it."""
+        quantizer = next((node for node, slot in near(feed) if node.has(Trait.QUANTIZES) and not slot), None)
+        codes = Quantization(self.graph).codes.get(quantizer.output) if quantizer and quantizer.output else None
+        span = input_range(codes) if codes and codes.is_input and not codes.grid.needs_no_scale else None
+        return span if span and not NORMAL_PEAKS[0] <= max(map(abs, span)) <= NORMAL_PEAKS[1] else None
 
     def _fits(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
         made_up = [
@@ -93,28 +137,47 @@ class Feeder:
             return self.given.shapes[feed.name]
         tensor = _sequence_element(feed) or feed
         declared = shape_of(tensor.declared)
-        if declared is None:
-            declared = _shape_for_layer(feed)
-        if None not in declared:
-            return tuple(size or 0 for size in declared)
-        names, past, widths = (
-            _axis_names(tensor),
-            _past_axis(feed, len(declared)),
-            _shape_for_layer(feed, len(declared)),
+        declared = _shape_for_layer(feed) if declared is None else declared
+        names = _axis_names(tensor) or [""] * len(declared)
+        sizes = list(declared)
+        for axis in (axis for axis, size in enumerate(declared) if size is None):
+            name, more = match.groups() if (match := _SUM.fullmatch(names[axis])) else (names[axis], 0)
+            size = self.known[name] if name in self.known else self._size(feed, axis, name, declared, guess)
+            sizes[axis] = self.known.get(names[axis], size + int(more))
+        return tuple(size or 0 for size in sizes)
+
+    def _size(self, feed: Value, axis: int, name: str, declared: Shape, guess: Guess) -> int:
+        rank = len(declared)
+        demanded = self._of_cache(feed, rank).get(axis - rank) or _shape_for_layer(feed, rank)[axis]
+        if demanded := demanded or (guess.solved and self._solved_size(feed, axis, name)):
+            return demanded
+        if axis == _past_axis(feed, rank) and not guess.past:
+            return 0
+        if self._is_batch(feed, axis, name, rank) and not (guess.solved and (feed, axis) in self.demands.sliding):
+            return guess.batch
+        if self._is_paged(feed):  # Each sequence has one block.
+            return 1
+        return guess.width if guess.width and axis == 3 else guess.size
+
+    def _solved_size(self, feed: Value, axis: int, name: str) -> int | None:
+        sizes = self.demands.sizes
+        namesakes = (size for (other, at), size in sizes.items() if name and _axis_names(other)[at] == name)
+        return sizes.get((feed, axis)) or next(namesakes, None)
+
+    def _cache_sizes(self, feed: Value, rank: int) -> dict[int, int]:
+        attention = next((node for node, slot in near(feed) if slot in node.facts.past), None)
+        return self.demands.of_cache(attention, rank) if attention else {}
+
+    def _is_paged(self, feed: Value) -> bool:
+        """Whether it is a paged cache or its table, whose axes count blocks."""
+        return any(
+            node.facts.paged and (slot in node.facts.past or slot in node.facts.fed) for node, slot in feed.readers
         )
-        sizes = []
-        for axis, (size, name) in enumerate(zip(declared, names or [""] * len(declared), strict=True)):
-            if size is None:
-                free = guess.batch if self._is_batch(feed, axis, name, len(declared)) else guess.size
-                free = guess.width if guess.width and axis == 3 else free
-                size = self.known.get(name, 0 if axis == past and not guess.past else widths[axis] or free)
-            sizes.append(size)
-        return tuple(sizes)
 
     def _is_batch(self, feed: Value, axis: int, name: str, rank: int) -> bool:
         if _BATCH.search(name) or (name and name in self.batch_names):
             return True
-        return (rank > 1 or _is_length(feed)) if axis == 0 else axis == 1 and self._is_state(feed)
+        return (rank > 1 or is_length(feed)) if axis == 0 else axis == 1 and self._is_state(feed)
 
     def _is_state(self, feed: Value) -> bool:
         """A recurrent state is `(layers, batch, hidden)`, where other inputs have their batch first."""
@@ -123,7 +186,7 @@ class Feeder:
             return False
         if any((shape_of(other.declared) or (1,))[0] is None for other in self.graph.feeds):
             return True
-        return any(node.facts.role(slot) is Role.STATE and node.facts.kind is Kind.LAYER for node, slot in _near(feed))
+        return any(node.facts.role(slot) is Role.STATE and node.facts.kind is Kind.LAYER for node, slot in near(feed))
 
 
 def _axis_names(feed: Value) -> list[str]:
@@ -143,29 +206,11 @@ def _sequence_element(feed: Value) -> Value | None:
     return element
 
 
-def _near(feed: Value) -> Iterator[tuple[Node, int]]:
-    """Yield the inputs that a feed reaches by rearrangement and by shifts."""
-
-    def through(node: Node) -> bool:
-        return node.facts.kind is Kind.MOVE or node.has(Trait.KEEPS_INDICES)
-
-    reached = {feed}
-    for node in walks.downstream(feed, through):
-        yield from ((node, slot) for slot, value in enumerate(node.inputs) if value in reached)
-        if through(node) and node.output and not reached.isdisjoint(node.operands()):
-            reached.add(node.output)
-
-
-def _is_length(feed: Value) -> bool:
-    recurrent = any(slot == node.facts.lengths for node, slot in readers(feed))
-    return recurrent or bool(_LENGTH.search(feed.name))
-
-
 def _past_axis(feed: Value, rank: int) -> int | None:
     """A key-value cache is joined to computed values and handed back, or goes to an attention operator's past."""
-    for node, slot in _near(feed) if rank >= 3 else ():
+    for node, slot in near(feed) if rank >= 3 else ():
         if slot in node.facts.past:
-            return rank - 2
+            return None if node.facts.paged else rank - 2
         if node.has(Trait.JOINS) and slot == 0 and len(node.inputs) == 2 and _is_handed_back(node):
             return int(node.attribute("axis", 0)) % rank
     return None
@@ -187,45 +232,3 @@ def _shape_for_layer(feed: Value, rank: int | None = None) -> tuple[int | None, 
         if weight and node.facts.layout == "matmul" and len(weight.shape) == 2 and not node.attribute("transA"):
             return *[None] * ((rank or 2) - 1), weight.shape[bool(node.attribute("transB"))]
     return (None,) * (2 if rank is None else rank)
-
-
-def _index_limit(feed: Value) -> int | None:
-    """The number of rows of the smallest table that the input indexes."""
-    limits = []
-    for node, slot in _near(feed):
-        table = origin(node.input(node.facts.tables.get(slot)))
-        if table and table.shape:
-            limits.append(table.shape[node.attribute("axis", 0) % len(table.shape)])
-    return min(limits, default=None)
-
-
-def _values(feed: Value, shape: tuple[int, ...], guess: Guess, length: int, rng: np.random.Generator) -> Array:
-    wanted = dtype(feed)
-    if wanted is None:
-        raise CannotRunError(f"input {feed.name!r} is not a tensor, so no value can be made up. Pass --no-verify")
-    if wanted.kind == "O":
-        return np.full(shape, "a", object)
-    if wanted.kind == "b":  # A lone flag picks a decoder's branch: the first step goes with an empty past.
-        return np.full(shape, math.prod(shape) > 1 or bool(_MASK.search(feed.name)) or guess.past)
-    if "int" in wanted.name:
-        values = np.asarray(_integers(feed, shape, wanted, length, rng))
-        return (values % 2 if guess.cautious and _index_limit(feed) else values).astype(wanted)
-    if _MASK.search(feed.name) or (len(shape) <= 1 and math.prod(shape) <= 4):  # a mask, or a few settings
-        return np.ones(shape, wanted)
-    values = 1 - rng.random(shape, np.float32) if guess.cautious else rng.standard_normal(shape, np.float32)
-    return np.asarray(values).astype(wanted, copy=False)
-
-
-def _integers(feed: Value, shape: tuple[int, ...], wanted: np.dtype[Any], length: int, rng: np.random.Generator) -> Any:
-    if limit := _index_limit(feed):
-        return rng.integers(0, limit, shape)
-    if len(shape) <= 1 and _is_length(feed):
-        return np.full(shape, 0 if "past" in feed.name else length)
-    if len(shape) == 2 and "position" in feed.name:
-        return np.broadcast_to(np.arange(shape[1]), shape)
-    if not shape:  # a switch, such as a sample rate: take the value that the graph compares it with
-        compared = (scalar(node.input(1 - slot)) for node, slot in _near(feed) if node.has(Trait.MATCHES))
-        return next((value for value in compared if value is not None), 1)
-    if wanted.name in ("int8", "uint8") and not _MASK.search(feed.name):  # pixels or quantized values
-        return rng.integers(0, 256, shape, np.uint8)
-    return np.ones(shape)

@@ -1,7 +1,7 @@
 """The inputs and input shapes that the user gave, checked against the model."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,15 +29,20 @@ class Given:
     shapes: dict[str, tuple[int, ...]]
 
 
-def given(graph: Graph, inputs: Inputs | None, input_shapes: InputShapes | None) -> Given:
-    """The name "" stands for the only input, or for an .npz file with all of them."""
+def given(graph: Graph, inputs: Inputs | None, input_shapes: InputShapes | None, others: Container[str] = ()) -> Given:
+    """The name "" stands for the only input, or for an .npz file with all of them. `others` are for other files."""
+    if inputs is not None and not isinstance(inputs, Mapping | str | os.PathLike):
+        raise OnnxInitError("`inputs` needs a name for each array. Pass a mapping, such as {'x': array}.")
     named = dict(inputs) if isinstance(inputs, Mapping) else {"": inputs} if inputs else {}
     values: dict[str, Array] = {}
-    for name, value in named.items():
-        for key, array in _arrays(name, value, graph).items():
-            feed = _feed(graph, key)
-            values[feed.name] = _conform(array, feed)
-    shapes = {_feed(graph, name).name: tuple(shape) for name, shape in (input_shapes or {}).items()}
+    for name in (name for name in named if name not in others):
+        for key, array in _arrays(name, named[name], graph).items():
+            if key not in others:
+                feed = _feed(graph, key)
+                values[feed.name] = _conform(array, feed)
+    shapes = {
+        _feed(graph, name).name: tuple(shape) for name, shape in (input_shapes or {}).items() if name not in others
+    }
     for name, shape in shapes.items():
         _require_shape(_feed(graph, name), shape)
         if name in values and values[name].size == np.prod(shape):

@@ -59,7 +59,7 @@ class Probe(Lowered):
                     continue
                 found = self.outputs.pop(joined)
                 return {key: value for key, value in zip(reports, found.tolist(), strict=True) if not value < 0}
-        raise CannotRunError(f"{problems[0]}. Pass --input-shape or --input")
+        raise CannotRunError(f"{problems[0]}. {feeder.advice()}")
 
     def report(self, key: Hashable, statistic: str, node: Node) -> None:
         """The statistic has the shape [1]."""

@@ -23,7 +23,6 @@ from onnxinit.runtime.signal import EXPLODED_RMS, advice_for, measure_signal
 from onnxinit.storage import recipe
 from onnxinit.storage.model import Model
 
-_BY_HAND = "Pass --input-shape or --input"
 _OVER_BUDGET = (OutOfTimeError, OutOfMemoryError)
 
 
@@ -117,7 +116,7 @@ def _first_good_run(subject: Runner, source: Runner | None, feeder: Feeder) -> R
             if isinstance(error, CrashError) or (
                 isinstance(error, _OVER_BUDGET) and (not tries or open_loops(feeder.graph))
             ):
-                return _unverified(f"{reasons[-1]}. {_BY_HAND}")
+                return _unverified(f"{reasons[-1]}. {feeder.advice()}")
             continue
         if not (names := measure.not_finite(outputs)):
             return Run(_verified(subject, feeds, outputs), guess, feeds, outputs)
@@ -126,7 +125,7 @@ def _first_good_run(subject: Runner, source: Runner | None, feeder: Feeder) -> R
             raise _not_finite(names, feeder, _signal(feeder, guess))
     if not_finite:
         return _never_finite(*not_finite, subject, source, feeder)
-    return _unverified(f"{reasons[0]}. {_BY_HAND}")
+    return _unverified(f"{reasons[0]}. {feeder.advice()}")
 
 
 def _verified(subject: Runner, feeds: Feeds, outputs: Outputs) -> Verification:
@@ -150,7 +149,7 @@ def _not_run(error: CannotRunError, source: Runner | None, graph: Graph, feeds: 
 def _never_finite(names: list[str], guess: Guess, subject: Runner, source: Runner | None, feeder: Feeder) -> Run:
     """With no source to compare, it is the model's fault only if our inputs cannot be the cause."""
     if source and not source.load_error:
-        return _unverified(f"Neither it nor its source gives finite outputs on these inputs. {_BY_HAND}")
+        return _unverified(f"Neither it nor its source gives finite outputs on these inputs. {feeder.advice()}")
     graph, signal = feeder.graph, _signal(feeder, guess)
     if broken := _holding_nan(graph):
         raise failure(f"output {some(names)} is not finite, since {broken!r} holds NaN", "Export the model again")

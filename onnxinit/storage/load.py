@@ -68,7 +68,7 @@ def load(given: ModelLike, without_data: bool = False) -> Model:
 def _read(path: Path) -> tuple[Model, list[range]]:
     try:
         if path.is_dir():
-            raise OnnxInitError(f"'{path}' is a folder. Pass the .onnx file inside it.")
+            raise OnnxInitError(f"'{path}' is a folder, and this takes one file. Pass the .onnx file inside it.")
         if path.exists() and not path.is_file():
             raise OnnxInitError(f"'{path}' is not a regular file. Save the model to a file first.")
         with path.open("rb") as file:

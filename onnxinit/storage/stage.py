@@ -36,7 +36,7 @@ class Stage:
         """Remove the old model, then move the data, then the model, so that no model ever meets another's data."""
         replaced = [*filter(Path.exists, [self._output]), *self._our_data_files()]
         for path in self.path.parent.iterdir():
-            _restrict(path, [*sources, *replaced])
+            restrict(path, [*sources, *replaced])
         if self.data_name is None:
             self._replace(self._our_data_files(), None)
             return
@@ -60,12 +60,17 @@ class Stage:
         """
         output = self._output
         beside = [path for path in output.parent.glob("*.data") if paths.is_data_of(path, output)]
-        with suppress(OnnxInitError):
-            old = load(output) if beside and not output.is_symlink() else None
-            if old and any(str(entry.key).startswith(OUR_METADATA) for entry in old.proto.metadata_props):
-                used = (path for path in beside if not path.is_symlink() and path.resolve() in old.data_files)
-                return [path for path in used if not any(map(path.samefile, self._protected))]
-        return []
+        pointed_at = load(output).data_files if beside and is_ours(output) else set()
+        used = (path for path in beside if not path.is_symlink() and path.resolve() in pointed_at)
+        return [path for path in used if not any(map(path.samefile, self._protected))]
+
+
+def is_ours(path: Path) -> bool:
+    """Whether it is a model that we wrote, and no link to one."""
+    with suppress(OnnxInitError):
+        entries = () if path.is_symlink() else load(path).proto.metadata_props
+        return any(str(entry.key).startswith(OUR_METADATA) for entry in entries)
+    return False
 
 
 @contextmanager
@@ -90,7 +95,7 @@ def _locked(output: Path) -> AbstractContextManager[object]:
     return SoftFileLock(Path(tempfile.gettempdir(), f"onnxinit-{key}.lock"))
 
 
-def _restrict(path: Path, models: list[Path]) -> None:
+def restrict(path: Path, models: list[Path]) -> None:
     """Give others no access to it that they lack to any of these. Another group's members count as others."""
     own = path.stat()
     mode = stat.S_IMODE(own.st_mode)

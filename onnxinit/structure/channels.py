@@ -70,7 +70,7 @@ def _of_layer(node: Node, shapes: Shapes) -> Channels | None:
     slot = (stored or slots or [0])[-1]
     weight = node.input(slot)
     shape = weight and (shapes.nominal(weight) if weight.static else shapes.inferred(weight))
-    seen = layout(node, slot, tuple(size or 1 for size in shape)) if shape and slots else None
+    seen = layout(node, slot, tuple(size or 1 for size in shape), shapes) if shape and slots else None
     if not seen or seen.channel_axis is None:
         return None
     return Channels(seen.channel_axis, seen.outputs or None if stored and weight not in shapes.guessed else None)

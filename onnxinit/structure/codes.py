@@ -8,12 +8,13 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
+from onnxinit.draw.encode import Grid
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph, Node, Value, moved_from, origin, readers, scalar
 from onnxinit.graph.stored import Stored
-from onnxinit.ops.facts import Kind, Role, Trait
+from onnxinit.ops.facts import Coding, Kind, Role, Trait
 from onnxinit.storage.tensors import dtype_of
-from onnxinit.structure.layouts import codes_per_value
+from onnxinit.structure.packing import Packing, packing
 
 Edge = tuple[Node, int]
 _MAX_STEPS = 6  # from an integer product to the Mul that scales it
@@ -33,14 +34,31 @@ class Codes:
     zero_points: list[Stored] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)  # where those are read
     decoders: list[Edge] = field(default_factory=list)
-    per_value: int = 1  # codes packed into each stored element
-    centred: bool = False  # a missing zero point means the middle code, not 0
+    packing: Packing | None = None  # if their type does not say what they are
+    scale_type: np.dtype[Any] | None = None  # likewise, if its scales are stored as bytes
     computed_scale: bool = False
     limits: tuple[float | None, float | None] = (None, None)  # of a Clip on the codes, as PyTorch's 7-bit ones have
     factors: list["Codes"] = field(default_factory=list)  # those whose scales are folded into this one's
 
     @property
+    def per_value(self) -> int:
+        """How many codes each stored element holds."""
+        return self.packing.per_byte if self.packing else 1
+
+    @property
+    def is_input(self) -> bool:
+        """Whether it is a graph input, as fed or as first quantized."""
+        *_, first = moved_from(self.value)
+        return first.producer is None and not first.static
+
+    @property
+    def grid(self) -> Grid:
+        return Grid.of(self.dtype, self.span, self.packing.levels if self.packing else ())
+
+    @property
     def dtype(self) -> np.dtype[Any]:
+        if self.packing:
+            return self.packing.dtype
         if self.value.stored:
             return self.value.stored.dtype
         declared = self.value.declared.tensor_type.elem_type if self.value.declared else 0
@@ -50,11 +68,12 @@ class Codes:
     @property
     def span(self) -> tuple[int, int] | None:
         """The lowest and the highest code, unless the codes are floats."""
+        if self.packing:
+            return self.packing.span
         if "int" not in self.dtype.name:
             return None
         info, (low, high) = ml_dtypes.iinfo(self.dtype), self.limits
-        top = info.max if self.per_value == 1 else 2 ** (info.bits // self.per_value) - 1
-        return int(info.min if low is None else low), int(top if high is None else high)
+        return int(info.min if low is None else low), int(info.max if high is None else high)
 
 
 class Quantization:
@@ -86,7 +105,7 @@ class Quantization:
         """Return the codes that a value is, or was dequantized from."""
         for earlier in moved_from(value) if value else ():
             if earlier.producer and earlier.producer.has(Trait.DEQUANTIZES):
-                value = earlier.producer.input(0)
+                value = earlier if earlier.producer.has(Trait.QUANTIZES) else earlier.producer.input(0)
                 break
         return self.made_of(value) if value else []
 
@@ -123,8 +142,10 @@ class Quantization:
 
     def _read(self, node: Node) -> None:
         if node.facts.codes_output and node.output:
-            _attach(self._at(node.output), node, *node.facts.codes_output)
-        for index, (scale, zero_point) in node.facts.coded.items():
+            codes = self._at(node.outputs[-1] or node.output)
+            codes.packing = packing(node, None)
+            _attach(codes, node, *node.facts.codes_output)
+        for index, (scale, zero_point) in _coded_inputs(node):
             value = node.input(index)
             for made in self._origins(value) if value else ():
                 if made.producer and made.producer.has(Trait.MEASURES_SCALE):
@@ -134,9 +155,9 @@ class Quantization:
                 if made.producer in self.real_output or (scale is None and not made.static and made not in self.codes):
                     continue
                 codes = self._at(made)
-                codes.per_value = codes_per_value(node, index)
-                codes.centred = node.has(Trait.PACKS) and made.stored is not None
-                codes.centred &= codes.per_value > 1 or node.attribute("bits") == 8
+                codes.packing = packing(node, index) or codes.packing
+                if scale is not None and (scale_packing := packing(node, scale)):
+                    codes.scale_type = scale_packing.dtype
                 _attach(codes, node, scale, zero_point)
                 codes.decoders.append((node, index))
                 if scale is None and made.static:
@@ -180,7 +201,7 @@ class Quantization:
             return
         value = node.inputs[roles.index(Role.BIAS)]
         factors = [codes for operand in node.operands()[:2] for codes in self.behind(operand)[:1]]
-        if value and value.stored and value.stored.dtype.name == "int32" and node.facts.as_float:
+        if value and value.stored and value.stored.dtype.name == "int32" and node.facts.coded:
             self.of_tensor[value.stored] = self._at(value)
         for bias in self.behind(value):
             if len(factors) == 2 and bias.tensor and bias.tensor.bits == 32:
@@ -194,8 +215,20 @@ def is_one_sided(codes: Codes) -> bool:
     if codes.tensor or not codes.quantizer or not codes.scales or (maker and maker.has(Trait.DIPS)):
         return False
     if not codes.zero_points:
-        return codes.dtype.name.startswith("u")
+        return codes.span is not None and codes.span[0] == 0
     return codes.span is not None and codes.zero_points[0].constant() == codes.span[0]
+
+
+def _coded_inputs(node: Node) -> Iterator[tuple[int, Coding]]:
+    """A scale that has an outer scale is codes in its turn. Where it is left out, the outer one takes its place."""
+    for index, (scale, zero_point) in node.facts.coded.items():
+        outer = node.facts.outer_scales.get(scale) if scale is not None else None
+        if scale is None or node.input(scale):
+            yield index, (scale, zero_point)
+            if scale is not None and node.input(outer):
+                yield scale, (outer, None)
+        elif node.input(outer):
+            yield index, (outer, zero_point)
 
 
 def _attach(codes: Codes, node: Node, scale: int | None, zero_point: int | None) -> None:

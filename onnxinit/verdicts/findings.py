@@ -1,5 +1,6 @@
 """Give every stored value of a model its verdict, or one for each group of readers that disagree."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -12,13 +13,14 @@ from onnxinit.graph.shapes import Shapes
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Kind, Role
 from onnxinit.storage.model import Model
-from onnxinit.structure.codes import Codes, Quantization
+from onnxinit.structure.codes import Codes, Quantization, is_one_sided
 from onnxinit.verdicts.policy import Policy, Stated, Verdict
 from onnxinit.verdicts.uses import ONES, ZEROS, Use, find_uses
 
 BOUND = 6.0  # as in Relu6. With none, an Exp after it would overflow.
+STEP = 1 / 16  # int8 then holds values up to 8, and float8 up to 28
 NEUTRAL = dict.fromkeys(ZEROS, 0.0) | dict.fromkeys(ONES, 1.0) | {Role.DECAY: -1.0, Role.INDEX: 0.0}
-NEUTRAL |= {Role.FLOOR: -BOUND, Role.CEILING: BOUND}
+NEUTRAL |= {Role.FLOOR: -BOUND, Role.CEILING: BOUND, Role.STEP: STEP}
 # Of verdicts that share a tensor, the first of these leads.
 _RANK = {role: rank for rank, role in enumerate((Role.OPAQUE, Role.WEIGHT, Role.EMBEDDING, Role.VARIANCE))}
 Statements = Callable[[Stored, Iterable[Node]], Stated | None]  # for a tensor and its readers
@@ -64,7 +66,8 @@ class Analysis:
         self.uses = find_uses(self.graph, self.shapes, self.quantization)
         self._policy, self._statements = Policy(self.graph, self.shapes, self.quantization), statements
         self._found: dict[Stored, list[Finding]] = {}
-        held = [(holding.stored, self._uses_of(holding)) for holding in self.graph.holdings]
+        self._uses = {holding.stored: self._uses_of(holding) for holding in self.graph.holdings}
+        held = self._uses.items()
         # A scale is as learned as the tensor that it scales, so scales come last.
         for stored, uses in sorted(held, key=lambda entry: any(use.role is Role.CODING for use in entry[1])):
             self._found[stored] = self._findings(stored, uses)
@@ -100,32 +103,55 @@ class Analysis:
             verdicts = [doubted if each.evidence == "values" else each for each in verdicts]
         any_fixed = not all(verdict.learned for verdict in verdicts)
         for verdict, use in sorted(zip(verdicts, uses, strict=True), key=lambda pair: _rank(pair[0])):
-            needless = any_fixed and constant is not None and NEUTRAL.get(verdict.role) == constant
+            needless = any_fixed and constant is not None and self._neutral(stored, verdict, use) == constant
             key = "fixed" if needless else _outcome(verdict, use, constant is not None, groups)
             groups.setdefault(key, Finding(stored, verdict, [])).uses.append(use)
         return _separate(list(groups.values()))
 
+    def _owners(self, use: Use) -> list[Codes]:
+        return self.quantization.of_edge.get((use.end.node, use.end.slot), []) if use.end.node else []
+
+    def _neutral(self, stored: Stored, verdict: Verdict, use: Use) -> float | None:
+        """What it is reset to, if that is one known number."""
+        if verdict.role is Role.CODING:
+            return next((codes.grid.middle for codes in self._owners(use) if stored in codes.zero_points), None)
+        return NEUTRAL.get(verdict.role)
+
     def _coding(self, stored: Stored, use: Use, stated: Stated | None) -> Verdict:
         """A scale or a zero point is as learned as what it encodes."""
-        owners = self.quantization.of_edge.get((use.end.node, use.end.slot), []) if use.end.node else []
+        owners = self._owners(use)
         if not owners:  # Nothing shows what it encodes, so it is a factor like any other.
             return self._policy.verdict(stored, Use(Role.FACTOR, use.node, use.slot), stated)
         what = "zero point" if any(stored in codes.zero_points for codes in owners) else "scale"
+        if what == "zero point" and all(map(is_one_sided, owners)):
+            return Verdict(Role.CODING, False, "place", "the lowest code, which stands for a Relu")
         for codes in owners:
             if codes.tensor:
-                if codes.tensor in self._found and not self.finding(codes.tensor).verdict.learned:
+                if not self._is_learned(codes.tensor):
                     continue
                 return Verdict(Role.CODING, True, "place", f"the {what} of {codes.tensor.name}")
-            if codes.quantizer or not all(map(self._is_convention, codes.scales)):
+            if not codes.is_input or not all(self._is_convention(scale, codes) for scale in codes.scales):
                 return Verdict(Role.CODING, True, "place", f"the {what} of an activation")
         if stored.absent:
             return Verdict(Role.CODING, False, "place", use.where, refusal="it has no values, and is a constant")
         return Verdict(Role.CODING, False, "place", f"the {what} of a fixed tensor or an input")
 
-    def _is_convention(self, scale: Stored) -> bool:
+    def _is_learned(self, tensor: Stored) -> bool:
+        """An exporter may have merged a quantized constant with a zero point, whose verdict is still to come."""
+        uses = [use for use in self._uses[tensor] if use.role is not Role.CODING]
+        if len(uses) == len(self._uses[tensor]):
+            return self.finding(tensor).verdict.learned
+        return not uses or any(self._policy.verdict(tensor, use, None).learned for use in uses)
+
+    def _is_convention(self, scale: Stored, codes: Codes) -> bool:
         """Whether a quantized input's scale is one such as 1/255, rather than a statistic of training data."""
         stated = self._statements and self._statements(scale, ())
-        return not stated.learned if stated else scale.size <= FEW and self._policy.constancy.is_short(scale, ALONE)
+        if stated:
+            return not stated.learned
+        value = scale.constant() if codes.quantizer else None
+        if value and value != 1 and math.frexp(value)[0] == 0.5:  # Some tools round any scale to a power of two.
+            return False
+        return scale.size <= FEW and self._policy.constancy.is_short(scale, ALONE)
 
 
 def _rank(verdict: Verdict) -> tuple[bool, int]:

@@ -17,8 +17,8 @@ def role_to_fill(stored: Stored, use: Use, role: Role, codes: Codes | None) -> t
         return Role.VOCABULARY, f"{use.where} {NO_EQUIVALENT}" if node and not node.facts.known else None
     if stored.dtype.kind == "c":
         return role, "complex parameters are not supported"
-    if node and node.attribute("weight_prepacked"):
-        return role, f"{node.op} holds it prepacked for one kernel"
+    if role is Role.GROUPS:
+        return role, None
     if codes:
         return _as_data(role), _coding_problem(stored, codes) if role is not Role.BIAS else None
     if stored.is_float or stored.dtype.kind == "b":
@@ -46,6 +46,8 @@ def _integers(stored: Stored, use: Use, role: Role) -> tuple[Role, str | None]:
 def _coding_problem(stored: Stored, codes: Codes) -> str | None:
     if codes.computed_scale or not codes.scales:
         return "it is quantized, and its scale is not stored in the model"
-    if stored.dtype.name.startswith("u") and not codes.zero_points and not codes.centred:
+    if codes.packing and 8 % codes.packing.bits and codes.zero_points and not codes.quantizer:
+        return f"it has zero points of {codes.packing.bits} bits, whose packing is not known"
+    if stored.dtype.name.startswith("u") and not codes.zero_points and not codes.packing:
         return "it is quantized to unsigned codes with no zero point, which cannot hold negative values"
     return None

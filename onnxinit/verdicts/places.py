@@ -38,14 +38,16 @@ def place_of(stored: Stored, use: Use, shapes: Shapes) -> Place:
         return Place(role, Slot.OPEN)
     if role in DRAWN:
         value = node.input(use.end.slot) if use.end.slot >= 0 else None
-        found = layout(node, use.end.slot, shapes.nominal(value) if value else stored.shape)
+        found = layout(node, use.end.slot, shapes.nominal(value) if value else stored.shape, shapes)
         if found:
             return Place(role, Slot.WEIGHT if stored.size > 1 or use.is_only_moved else Slot.OPEN, found)
         role = Role.FACTOR
+    if role is Role.DECAY and node.facts.role(use.end.slot) is role:
+        return Place(role, Slot.NORM)
     if role in NORM_ROLES:
         return Place(role, _of_norm_role(stored, use, node))
     if role in (Role.ADDEND, Role.FACTOR) and use.end.slot >= 0:
-        return _in_arithmetic(stored, use, role, node)
+        return _in_arithmetic(stored, use, role, node, shapes)
     if role is Role.THRESHOLD and stored.size > 1:  # A matrix may be a weight whose signs are taken.
         return Place(role, Slot.LOOKED_UP) if stored.is_vector else Place(Role.DATA, Slot.OPEN)
     return Place(role, Slot.SETTING if role is Role.SETTING else Slot.OPEN)
@@ -65,7 +67,7 @@ def _is_looked_up(use: Use) -> bool:
     return any((indices := node.input(1)) and not indices.static for node in picks)
 
 
-def _in_arithmetic(stored: Stored, use: Use, role: Role, node: Node) -> Place:
+def _in_arithmetic(stored: Stored, use: Use, role: Role, node: Node, shapes: Shapes) -> Place:
     slot = Slot.BESIDE_LAYER if adjoins_layer(use, stored.shape) else Slot.OPEN
     if role is Role.ADDEND:
         is_shift = stored.is_vector or ((partner := walks.affine_partner(node)) and partner.shape == stored.shape)
@@ -76,7 +78,7 @@ def _in_arithmetic(stored: Stored, use: Use, role: Role, node: Node) -> Place:
         return Place(role, slot)
     if not stored.is_vector and (conv := walks.convolution_of_product(node)):
         kernel = stored.shape[-len(conv.attribute("kernel_shape", (1, 1))) - 2 :]
-        if found := layout(conv, 1, kernel):
+        if found := layout(conv, 1, kernel, shapes):
             return Place(Role.WEIGHT, Slot.WEIGHT, found)
     if use.is_only_moved and walks.is_decay_rate(node):
         return Place(Role.DECAY, Slot.NORM)
@@ -101,7 +103,7 @@ def usually_holds_a_constant(node: Node) -> bool:
 def may_be_constant(stored: Stored, use: Use, place: Place, is_real: bool) -> bool:
     """Judge a tensor that has no values by its place alone."""
     node = use.end.node
-    if place.role is Role.UNREAD or not node:
+    if place.role in (Role.UNREAD, Role.STEP, Role.GROUPS) or not node:
         return False
     if place.slot is Slot.SETTING or not is_real:
         return True

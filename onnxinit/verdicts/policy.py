@@ -33,6 +33,7 @@ MANY_READERS = 4  # of one half-precision number, which trained numbers do not h
 FROZEN = 2e-4
 MAX_EPSILON = 1e-4
 MAX_SUMMED = 1 << 20  # values that are read to see whether they are all the same
+_SURE_ROLES = (Role.OPAQUE, Role.VOCABULARY, Role.UNREAD, Role.STEP, Role.GROUPS)
 MAX_UNREAD_INTEGER = 64  # A larger lone one may count training steps.
 
 
@@ -116,7 +117,8 @@ class Policy:
         source, node = self.constancy.sources.get(stored), use.end.node
         if place.slot is Slot.SETTING and source is not Source.PARAMETER:
             return Proof("place", f"a setting: {use.where}")
-        if source is Source.CODE and (not node or node.facts.known):  # A vendor's quantizer writes its scales so.
+        is_scale = place.role is Role.STEP or (node and not node.facts.known)  # A quantizer writes its scales as code.
+        if source is Source.CODE and not is_scale:
             return Proof("exporter", "written in the model's code")
         if self._is_untrained(stored, place):
             return None
@@ -143,6 +145,9 @@ class Policy:
             return 0 if stored.bits == 16 else FROZEN
         if stored.bits != 16 or not node:
             return ALONE
+        before = next(walks.upstream(node), None)
+        if stored.size > 1 and use.role is Role.ADDEND and before and walks.has_weight(before):  # most likely its bias
+            return FROZEN
         partner = walks.affine_partner(node)
         if partner and partner.size == 1 and not self.constancy.is_short(partner, SUPPORTED):
             return 0
@@ -173,7 +178,7 @@ class Policy:
     def _against(self, stored: Stored, use: Use, place: Place) -> Evidence:
         """Return what speaks for replacing a value that nothing vouches for."""
         source = self.constancy.sources.get(stored)
-        if place.slot is Slot.NORM or place.role in (Role.OPAQUE, Role.VOCABULARY, Role.UNREAD) or stored.absent:
+        if place.slot is Slot.NORM or place.role in _SURE_ROLES or stored.absent:
             return "exporter" if source is Source.PARAMETER else "place"
         if source is Source.CODE or (source is Source.BUFFER and place.slot is not Slot.BESIDE_LAYER):
             return "assumed"

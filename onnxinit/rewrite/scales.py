@@ -1,0 +1,181 @@
+"""Give quantized tensors and activations the scales and zero points that fit their fresh values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from onnxinit.draw.encode import Encoded
+from onnxinit.draw.values import Draw
+from onnxinit.errors import OnnxInitError
+from onnxinit.graph.stored import Stored
+from onnxinit.rewrite.plan import Plan
+from onnxinit.rewrite.prepare import Prepared
+from onnxinit.storage.sources import InMemory
+from onnxinit.structure.codes import Codes, is_one_sided
+
+# How far a channel's scale may be from its tensor's. Compilers merge equal ones, and then time another kernel.
+CHANNEL_SPREAD = 1 / 128
+TYPE_SPREAD = 0.75  # of a coarse type's spacing, which is enough to reach the neighbouring values
+
+
+class Scaler:
+    """`set_scales` may be called again, after the plan or the ranges have changed."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.prepared, self.analysis = plan, plan.prepared, plan.prepared.analysis
+        self.free = {finding.stored for finding in self.prepared.chosen}
+        members, everything = set(self.prepared.requantized), self.analysis.quantization.codes.values()
+        self._types = {scale: codes.scale_type for codes in everything if codes.scale_type for scale in codes.scales}
+        # A kept int32 bias is in units of its input's scale, so it must be converted when that changes.
+        self._kept_biases = [
+            (
+                codes,
+                self._value(codes.factors[0].scales[0]),
+                {part: part.read() for part in (codes.tensor, *codes.scales)},
+            )
+            for codes in everything
+            if codes not in members and codes.tensor and codes.factors and codes.tensor.bits == 32
+            if codes.factors[0] in members and codes.factors[0].scales and not codes.quantizer
+        ]
+
+    def set_scales(self, ranges: Mapping[Codes, float]) -> dict[Codes, float]:
+        """Return the real value of one code of each quantized tensor. Those that share a scale get the coarsest.
+
+        `ranges` has the largest magnitude that each quantized activation must hold.
+        """
+        steps: dict[Codes, float] = {}
+        patterns: dict[Codes, tuple[int, str]] = {}  # the size and the key of each weight's varying scale
+        for group in _sharing_scales(self.prepared.requantized):
+            first, scales = group[0], list(dict.fromkeys(scale for codes in group for scale in codes.scales))
+            unit = math.prod(steps.get(each) or self._value(each.scales[0]) for each in first.factors if each.scales)
+            is_bias = len(first.factors) == 2
+            if kept := [scale for scale in scales if scale not in self.free]:
+                if kept[0].constant() is None and any(codes.tensor for codes in group):
+                    raise _shared(first, kept[0])
+                value = self._value(kept[0])
+            else:
+                value = unit * (1 if is_bias else max(self._step(codes, ranges) for codes in group))
+                value = self._rounded(value, self._outermost(scales[0])) if scales else value
+            # A bias's scale is a product, channel by channel, so it repeats its weight's pattern.
+            size, key = patterns.get(first.factors[1], (0, "")) if is_bias else self._pattern(first)
+            for scale in set(scales) & self.free:
+                self._set_scale(scale, Draw(value, key=key if scale.size == size and not kept else ""))
+            steps |= dict.fromkeys(group, value if is_bias else value / unit)
+            patterns |= dict.fromkeys(group, (size, key))
+        self._convert_kept_biases(steps)
+        return steps
+
+    def require_centred(self, codes: Codes) -> None:
+        """Fresh codes lie around the middle one, so a kept zero point must be that. Packed rows end in zeros."""
+        for point in set(codes.zero_points) - self.free:
+            bits, values = _zero_point_bits(codes, point), point.read()
+            if bits < point.bits:
+                values = (values[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1).ravel()
+                values = values[(values != 0) | (np.arange(len(values)) % (8 // bits) == 0)]
+            if (values.astype(np.float64) != codes.grid.middle).any():
+                raise _shared(codes, point)
+
+    def _pattern(self, codes: Codes) -> tuple[int, str]:
+        """A fill must stay exact, so only a drawn tensor's scales vary."""
+        draw = self.plan.draws.get(self.analysis.finding(codes.tensor)) if codes.tensor else None
+        if not draw or not draw.std or not codes.scales or codes.scales[0].size == 1:
+            return 0, ""
+        return codes.scales[0].size, f"{draw.key}/scales"
+
+    def _convert_kept_biases(self, steps: Mapping[Codes, float]) -> None:
+        for codes, old_scale, old_values in self._kept_biases:
+            ratio = old_scale / steps[codes.factors[0]]
+            for part, values in old_values.items():
+                converted = values / ratio if part.is_float else np.rint(values * ratio).clip(-(2**31), 2**31 - 1)
+                part.assign(InMemory(converted.astype(part.dtype).tobytes()))
+
+    def _type(self, scale: Stored) -> np.dtype[Any]:
+        return self._types.get(scale, scale.dtype)
+
+    def _value(self, scale: Stored) -> float:
+        return float(scale.read(0, 1).view(self._type(scale))[0])
+
+    def _is_power_of_two(self, scale: Stored) -> bool:
+        is_float = "float" in self._type(scale).name
+        return self.prepared.form(scale).power_of_two or (is_float and not ml_dtypes.finfo(self._type(scale)).nmant)
+
+    def _rounded(self, value: float, scale: Stored) -> float:
+        """Return the scale as its type holds it. A power of two rounds up."""
+        info = ml_dtypes.finfo(self._type(scale))
+        value = 2.0 ** math.ceil(math.log2(value)) if self._is_power_of_two(scale) else value
+        value = min(max(value, float(info.smallest_subnormal)), float(info.max))
+        return float(np.array(value).astype(self._type(scale)))
+
+    def _outermost(self, scale: Stored) -> Stored:
+        outer = self.analysis.quantization.of_tensor.get(scale)
+        return outer.scales[0] if outer and outer.scales else scale
+
+    def _set_scale(self, scale: Stored, draw: Draw) -> None:
+        """A scale that is itself quantized, as NVFP4's are, lies around 1 and hands its value to its own scale."""
+        outer, fills = self.analysis.quantization.of_tensor.get(scale), dict[Stored, Draw]()
+        if outer and outer.scales:
+            if not self.free.issuperset((*outer.scales, *outer.zero_points)):
+                raise _shared(outer, outer.scales[0])
+            fills = dict.fromkeys(outer.zero_points, Draw(0)) | dict.fromkeys(outer.scales, Draw(draw.mean))
+            draw = replace(draw, mean=1)
+        if draw.key and "float" in self._type(scale).name and not self._is_power_of_two(scale):
+            spread = max(CHANNEL_SPREAD, TYPE_SPREAD * float(ml_dtypes.finfo(self._type(scale)).eps))
+            draw = replace(draw, std=draw.mean * spread / math.sqrt(3), rnd_type="uniform")
+        for part, fill in (fills | {scale: draw}).items():
+            part.assign(Encoded(fill, part.size, self._type(part), part.bits))
+
+    def _step(self, codes: Codes, ranges: Mapping[Codes, float]) -> float:
+        grid = codes.grid
+        if grid.needs_no_scale:
+            return 1
+        if not codes.tensor:
+            return ranges[codes] / (2 * grid.top + 1 if _starts_at_zero(codes) else grid.top)
+        draw = self.plan.draws[self.analysis.finding(codes.tensor)]
+        step = (grid.reach(draw) or 1) / grid.top
+        return step if draw.std else 2.0 ** math.ceil(math.log2(step))  # so that a scale of 1 is exactly 1
+
+
+def reset_zero_points(prepared: Prepared) -> None:
+    """Each becomes the middle code, so that what was symmetric stays so."""
+    free = {finding.stored for finding in prepared.chosen}
+    for codes in prepared.requantized:
+        for point in set(codes.zero_points) & free:
+            bits = _zero_point_bits(codes, point)
+            point.assign(Encoded(Draw(codes.grid.middle), point.size * point.bits // bits, point.dtype, bits))
+
+
+def _starts_at_zero(codes: Codes) -> bool:
+    return is_one_sided(codes) or (not codes.zero_points and codes.span is not None and codes.span[0] == 0)
+
+
+def _zero_point_bits(codes: Codes, point: Stored) -> int:
+    """Zero points in bytes are packed as their codes are."""
+    return min(codes.packing.bits, 8) if codes.packing and point.dtype == np.uint8 else point.bits
+
+
+def _sharing_scales(everything: list[Codes]) -> list[list[Codes]]:
+    """Group those that are linked by shared scales. A group whose scale is a product comes after its factors."""
+    owners: dict[Stored, list[Codes]] = {}
+    for codes in everything:
+        for scale in codes.scales:
+            owners.setdefault(scale, []).append(codes)
+    groups, seen = [], set[Codes]()
+    for start in sorted(everything, key=lambda codes: len(codes.factors)):
+        if start not in seen:
+            seen.add(start)
+            groups.append(group := [start])
+            for codes in group:
+                linked = {other: None for scale in codes.scales for other in owners.pop(scale, ()) if other not in seen}
+                seen.update(linked)
+                group += linked
+    return groups
+
+
+def _shared(codes: Codes, part: Stored) -> OnnxInitError:
+    return OnnxInitError(
+        f"{codes.value.name!r} cannot be redrawn while {part.name!r} is kept. Choose all that use it, or none."
+    )
