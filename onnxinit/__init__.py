@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from onnxinit.pipeline.folder import verify_all as verify_all
     from onnxinit.pipeline.inspect import inspect as inspect
     from onnxinit.pipeline.prelu import relu_to_prelu as relu_to_prelu
+    from onnxinit.pipeline.refit import refit as refit
+    from onnxinit.pipeline.refit import trainable as trainable
     from onnxinit.pipeline.reinit import reinit as reinit
     from onnxinit.pipeline.signal import signal as signal
     from onnxinit.pipeline.strip import strip as strip
@@ -30,12 +32,14 @@ else:
         "pipeline.folder": "inspect_all reinit_all strip_all verify_all",
         "pipeline.inspect": "inspect",
         "pipeline.prelu": "relu_to_prelu",
+        "pipeline.refit": "refit trainable",
         "pipeline.reinit": "reinit",
         "pipeline.signal": "signal",
         "pipeline.strip": "strip",
         "pipeline.verify": "verify",
         "records": "Audit Inspection LayerGain LayerSignal OutputReport PreluResult ReinitResult ReluReport Scrubbed "
-        "FolderResult Signal StripResult Survivor TensorReport Verification VerifyResult",
+        "Anonymized Disclosure FolderResult NormReport RefitResult Timing Trainable "
+        "Signal StripResult Survivor TensorReport Verification VerifyResult",
     }
     _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
     __all__ = sorted(_MODULES)

@@ -15,8 +15,8 @@ class CannotRunError(OnnxInitError):
     """ONNX Runtime cannot load the model here, or cannot run it on the inputs at hand."""
 
 
-def some(names: Iterable[str]) -> str:
+def some(names: Iterable[str], most: int = NAMES_SHOWN) -> str:
     """Quote the first few names and count the rest."""
     listed = list(dict.fromkeys(names))
-    shown = ", ".join(map(repr, listed[:NAMES_SHOWN]))
-    return shown if len(listed) <= NAMES_SHOWN else f"{shown} and {len(listed) - NAMES_SHOWN} more"
+    shown = ", ".join(map(repr, listed[:most]))
+    return shown if len(listed) <= most else f"{shown} and {len(listed) - most} more"

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 from onnx import ModelProto
 
 from onnxinit.draw.rules import Rule
@@ -43,6 +45,24 @@ class ReluReport:
 
 
 @dataclass(frozen=True)
+class NormReport:
+    name: str  # of a convolution
+    restored: bool
+    reason: str | None  # why it has no new BatchNormalization
+
+
+@dataclass(frozen=True, eq=False)
+class Trainable:
+    role: str  # such as weight, embedding, bias, scale or slope
+    values: NDArray[Any]
+    is_statistic: bool  # a running mean or variance, which gets no gradient
+    decays: bool  # Weight decay suits weights and embeddings. He et al. spare the slopes.
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.values, dtype, copy=copy)
+
+
+@dataclass(frozen=True)
 class OutputReport:
     name: str
     dtype: str
@@ -72,6 +92,31 @@ class LayerGain:
     name: str
     gain: float | None
     reason: str | None  # why it has none
+    aim: float = 1  # the RMS that it was scaled to
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    """What a stand-in took from its source."""
+
+    numbers: int
+    bits: int  # at most
+    layers: int  # and norms, whose outputs were matched
+    measured_on: str  # "given inputs", "made-up inputs", or "tensors" if the source does not run
+
+
+@dataclass(frozen=True)
+class Anonymized:
+    names: dict[str, str]  # the old one for each new one. The file does not hold them.
+    remaining: tuple[str, ...]  # the names that callers or runtimes need
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # the median run
+    source_seconds: float
+    runs: int  # of each, in turns
+    operator_changes: tuple[str, ...] | None  # between the optimized graphs, unless the runtime cannot save those
 
 
 @dataclass(frozen=True)
@@ -100,6 +145,9 @@ class ReinitResult(Written):
     calibration: tuple[LayerGain, ...] | None
     scrubbed: Scrubbed | None
     notes: tuple[str, ...]
+    batchnorms: tuple[NormReport, ...] = ()
+    disclosure: Disclosure | None = None
+    anonymized: Anonymized | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +161,15 @@ class StripResult(Written):
     tensors: tuple[TensorReport, ...]
     learned_remaining: int
     scrubbed: Scrubbed
+    anonymized: Anonymized | None = None
+    weights_file: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefitResult(Written):
+    given: tuple[str, ...]
+    cast: tuple[str, ...]  # of those, the floats that had another width
+    not_given: tuple[str, ...]  # of the learned tensors
 
 
 @dataclass(frozen=True)
@@ -136,6 +193,7 @@ class Audit:
     survivors: tuple[Survivor, ...]
     outputs_match: bool = False  # the model computes what its source does
     weightless: bool = False  # the source lacks learned values, so they cannot be looked for
+    disclosed: tuple[str, ...] = ()  # in a stand-in: the source's vectors that its statistics resemble
 
 
 @dataclass(frozen=True)
@@ -143,6 +201,7 @@ class VerifyResult:
     source: Path | None
     verification: Verification
     audit: Audit | None
+    timing: Timing | None = None
 
 
 @dataclass(frozen=True)

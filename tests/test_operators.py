@@ -17,7 +17,7 @@ from onnxinit.ops.table import OPERATORS
 LATEST = sorted(runtime.get_all_operator_schema(), key=lambda schema: schema.since_version)
 SCHEMAS = {(schema.domain, schema.name): schema for schema in (*LATEST, *onnx.defs.get_all_schemas())}
 NAMES = {name for _, name in (*SCHEMAS, *OPERATORS)}
-MAKERS = {"op", "make_node"}  # the calls that make a node from an operator's name
+MAKERS = {"op", "reduced", "per_channel", "make_node"}  # the calls that make a node from an operator's name
 
 
 @pytest.mark.parametrize("key", [key for key in OPERATORS if key[0] not in vendors.ROWS], ids=".".join)

@@ -58,9 +58,9 @@ def test_polygraphy_s_marks_are_filled_and_removed():
     model.doc_string = "notes-TRT_WEIGHTLESS"
     model.graph.initializer[0].raw_data, model.graph.initializer[0].doc_string = b"", "TRT_WEIGHTLESS/SPARSE_2_4"
     result = onnxinit.reinit(model, factor_type="in")
-    assert_uniform(arrays(result.model)["w"], 144)
+    assert_uniform(arrays(result.model)["w"][arrays(result.model)["w"] != 0], 72)
     assert b"WEIGHTLESS" not in result.model.SerializeToString() and result.model.doc_string == "notes"
-    assert "2:4" in result.notes[0]
+    assert "2:4 sparse" in result.tensors[0].reason
 
 
 def test_a_weightless_model_is_not_passed_on_half_filled():

@@ -28,6 +28,24 @@ def find_derived(wanted: list[Stored], others: list[Stored], packing: Mapping[St
         yield from _displaced(*([each for each in side if not each.stored.is_vector] for side in (ours, theirs)))
 
 
+def correlate_beyond_statistics(stored: Stored, other: Stored, packing: Mapping[Stored, int]) -> bool:
+    """Whether two matrices still correlate without their rows' and columns' means, which a stand-in may share."""
+    if other.is_vector:
+        return False
+    sides = []
+    for tensor in (Tensor(each, packing.get(each, 1)) for each in (stored, other)):
+        corners = [_without_means(tensor.corner(last).astype(np.float32)) for last in (False, True)]
+        sides.append(Lines.of([line for corner in corners for line in (*corner, *corner.T)]))
+    return bool(sides[0].correlated(sides[1]).any())
+
+
+@np.errstate(all="ignore")
+def _without_means(corner: Array) -> Array:
+    """Only signs, since the channels' spreads are shared too."""
+    corner = np.nan_to_num(corner, posinf=0, neginf=0)
+    return np.asarray(np.sign(corner - np.median(corner, axis=0)))
+
+
 def _has_lines(stored: Stored) -> bool:
     return stored.size >= MIN_LINE_VALUES and stored.dtype.kind not in "Oc"
 

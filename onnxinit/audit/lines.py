@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxinit.constants.rebuild import MASK_DEPTH
 from onnxinit.graph.stored import Array, Stored
+from onnxinit.structure.real import unpacked
 
 LINE_VALUES = 256
 MIN_LINE_VALUES = 8
@@ -32,9 +33,7 @@ class Tensor(NamedTuple):
         """Codes get a half added, since a zero counts as missing."""
         values = self.stored.read(start // self.per_value, -(-stop // self.per_value))
         if self.per_value > 1:
-            bits = 8 // self.per_value
-            codes = values[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
-            values = codes.ravel()[start % self.per_value :][: stop - start]
+            values = unpacked(values, 8 // self.per_value)[start % self.per_value :][: stop - start]
         return values if self.stored.is_float else values.astype(np.float32) + np.float32(0.5)
 
     def corner(self, last: bool) -> Array:

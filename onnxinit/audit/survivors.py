@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 
 from onnxinit.audit.copies import find_copies
-from onnxinit.audit.derived import find_derived
+from onnxinit.audit.derived import correlate_beyond_statistics, find_derived
 from onnxinit.audit.raw import in_bytes
 from onnxinit.constants.rebuild import are_short
 from onnxinit.constants.short import ALONE, FEW, Precision
@@ -12,6 +12,7 @@ from onnxinit.graph.nodes import Graph
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
 from onnxinit.records import Survivor
+from onnxinit.storage import recipe
 from onnxinit.storage.sources import FileRange
 from onnxinit.structure.codes import Quantization
 from onnxinit.structure.constancy import LABELS, Constancy
@@ -26,6 +27,8 @@ class Search:
     def __init__(self, source: Graph, learned: Container[Stored], excused: Container[Stored]) -> None:
         self._quantization = Quantization(source)
         self._constancy = Constancy(source, self._quantization)
+        # In a stand-in, a norm's scales and a layer's biases follow from the channels' statistics, as its source's do.
+        self.disclosed: dict[Stored, None] = {}
         self.wanted = [
             stored
             for stored, _, owners in source.holdings
@@ -59,9 +62,14 @@ class Search:
             where[stored] = f"the tensor {other.name}"
         coded = self._quantization.of_tensor | quantization.of_tensor
         packing = {stored: codes.per_value for stored, codes in coded.items() if stored.shape}
+        is_stand_in = bool((recipe.recall(subject.model.proto, recipe.REINIT) or {}).get("like_source"))
         for stored, other in find_derived(self._missing(where), others, packing):
             # A table that training started from a formula still correlates with that formula.
-            if stored not in where and not constancy.proof(other):
+            if stored in where or constancy.proof(other):
+                continue
+            if is_stand_in and stored.is_vector:
+                self.disclosed[stored] = None
+            elif not is_stand_in or correlate_beyond_statistics(stored, other, packing):
                 where[stored] = f"the tensor {other.name}, which is derived from it"
         return [Survivor(stored.name, where[stored]) for stored in self.wanted if stored in where]
 

@@ -74,10 +74,16 @@ def main() -> None:
 @click.option(
     "--jitter", type=float, default=0, metavar="STD", help="Draw biases and norms around their neutral values."
 )
+@options.flag("--like-source", help="Give each layer its source's statistics, channel by channel. It discloses those.")
+@options.flag("--compressible", help="Repeat a short random block through each tensor, so that the file zips small.")
 @options.flag("--prelu", help="Also swap Relu for PRelu.")
 @options.slopes
+@options.flag("--batchnorm", help="Put back each BatchNormalization that was folded into a convolution.")
+@click.option("--classes", type=int, metavar="N", help="Give the last layer N outputs.")
+@click.option("--forget-bias", type=float, metavar="X", help="Set the bias of each LSTM's forget gates.")
 @options.tensors
 @click.option("--scrub/--no-scrub", default=True, help="Remove the author's paths and source lines.  [default: scrub]")
+@options.anonymize
 @options.running
 @options.writing
 @options.external_data
@@ -126,6 +132,8 @@ def relu_to_prelu(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -
 @main.command()
 @options.models
 @options.tensors
+@options.anonymize
+@click.option("--weights", type=options.PATH, metavar="FILE.safetensors", help="Save what is removed, for refit.")
 @options.running
 @options.writing
 @options.printing
@@ -140,6 +148,30 @@ def strip(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     _start_runtime(arguments)
     with _progress(quiet) as progress:
         result = _call("strip", **arguments, progress=progress)
+    _print(result, as_json, quiet, verbose)
+    _exit_if_unverified(result)
+
+
+@main.command()
+@options.model
+@click.option(
+    "--from", "weights", type=options.PATH, required=True, metavar="FILE", help=".safetensors, .npz or .onnx."
+)
+@options.running
+@options.writing
+@options.external_data
+@options.printing
+def refit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
+    """Put trained values back in, by name.
+
+    \b
+    Examples:
+      onnxinit refit model.stripped.onnx --from weights.safetensors
+      onnxinit refit edited_by_vendor.onnx --from trained.onnx
+    """
+    _start_runtime(arguments)
+    with _progress(quiet) as progress:
+        result = onnxinit.refit(**arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
     _exit_if_unverified(result)
 
@@ -166,6 +198,7 @@ def inspect(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None
 @click.option("--against", type=options.PATH, metavar="SOURCE", help="Compare it with the model that it was made from.")
 @options.flag("--require-fresh", help="Exit 1 if anything learned by SOURCE survives.")
 @click.option("--tolerance", type=float, metavar="X", help="Exit 1 past this relative change from SOURCE or the CPU.")
+@options.flag("--time", help="Time it and SOURCE in turns, and compare their optimized graphs.")
 @options.running
 @options.printing
 def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
@@ -177,8 +210,8 @@ def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
       onnxinit verify int8.onnx --against float.onnx --tolerance 0.05
       onnxinit verify shared.onnx --against trained.onnx --require-fresh
     """
-    if arguments["require_fresh"] and not arguments["against"]:
-        raise click.UsageError("--require-fresh needs --against SOURCE.")
+    if (arguments["require_fresh"] or arguments["time"]) and not arguments["against"]:
+        raise click.UsageError(f"{'--time' if arguments['time'] else '--require-fresh'} needs --against SOURCE.")
     _start_runtime(arguments)
     with _printing_partial_results(as_json, quiet, verbose):
         result = _call("verify", **arguments)

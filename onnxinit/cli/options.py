@@ -146,6 +146,7 @@ writing = _group(
     ),
     flag("--dry-run", help="Show the plan, and write nothing."),
 )
+anonymize = flag("--anonymize", help="Replace every name but those of inputs and outputs, and drop all metadata.")
 external_data = flag("--external-data", help="Put the weights in FILE.data.")
 printing = _group(
     flag("--json", "as_json", help="Print the result as JSON."),

@@ -99,18 +99,35 @@ def _bar(rms: float | None) -> str:
 def _reinit(result: records.ReinitResult, verbose: bool) -> Blocks:
     if verbose:
         yield _tensor_table(result.tensors, spreads=False)
-    yield _line("Rule", f"{_rule(result.rule)}, seed {result.seed}")
+    yield _line("Rule", f"{'like the source' if result.disclosure else _rule(result.rule)}, seed {result.seed}")
     yield from _totals(result.tensors, result.learned_remaining)
     yield from _assumed(result.tensors)
     if result.relus:
         yield from _relus(result.relus, verbose)
+    if result.batchnorms:
+        restored = [norm.name for norm in result.batchnorms if norm.restored]
+        yield _line("BatchNorm", f"restored after {len(restored)} of {counted(len(result.batchnorms), 'convolution')}")
+        yield from _lines("", restored, verbose)
+        left = [(norm.name, norm.reason) for norm in result.batchnorms if not norm.restored]
+        yield from _lines("Left alone", _by_reason(left, verbose), True)
     if result.calibration is not None:
         unset = [(layer.name, layer.reason) for layer in result.calibration if layer.gain is None]
         yield _line(
             "Calibrated", f"{len(result.calibration) - len(unset)} of {counted(len(result.calibration), 'layer')}"
         )
         yield from _lines("Not set", _by_reason(unset, verbose), verbose)
+    if taken := result.disclosure:
+        what = (
+            "each tensor:"
+            if taken.measured_on == "tensors"
+            else f"{counted(taken.layers, 'layer')} on {taken.measured_on}:"
+        )
+        yield _line(
+            "Disclosed",
+            f"statistics of {what} {counted(taken.numbers, 'number')}, at most {counted(taken.bits, 'bit')}",
+        )
     yield from _lines("Note", result.notes, True)
+    yield from _anonymized(result.anonymized, verbose)
     if result.scrubbed and (result.scrubbed.removed or verbose):
         yield from _scrubbed(result.scrubbed)
     yield from _written(result, verbose)
@@ -136,8 +153,20 @@ def _strip(result: records.StripResult, verbose: bool) -> Blocks:
         yield _tensor_table(result.tensors, spreads=False)
     yield from _totals(result.tensors, result.learned_remaining)
     yield from _assumed(result.tensors)
-    yield from _scrubbed(result.scrubbed)
+    yield from _anonymized(result.anonymized, verbose) if result.anonymized else _scrubbed(result.scrubbed)
+    if result.weights_file and not result.dry_run:
+        yield _line("Weights", f"in {result.weights_file}, which is yours to keep private")
     yield from _written(result, verbose, "a temporary refill ran ")
+
+
+@summarize.register
+def _refit(result: records.RefitResult, verbose: bool) -> Blocks:
+    yield _line(
+        "Refitted", counted(len(result.given), "tensor") + f", {len(result.cast):,} of them cast" * bool(result.cast)
+    )
+    yield _line("Not given", counted(len(result.not_given), "learned tensor"))
+    yield from _lines("", result.not_given, verbose)
+    yield from _written(result, verbose)
 
 
 @summarize.register
@@ -158,10 +187,19 @@ def _verify(result: records.VerifyResult, verbose: bool) -> Blocks:
         yield from _lines("Interface", audit.interface_changes or ["the same as the source's"], verbose)
         yield _line("Survivors", f"{len(audit.survivors)} of {counted(audit.learned_tensors, 'learned tensor')}")
         yield from _lines("", [f"{each.name}, in {each.found_in}" for each in audit.survivors], verbose)
+        if audit.disclosed:
+            yield _line("Disclosed", f"as a stand-in, it has the outline of {counted(len(audit.disclosed), 'vector')}")
         if audit.outputs_match:
             yield _line("Warning", "The outputs match the source's, so it computes what the source does.")
         if audit.weightless:
             yield _line("Warning", "The source has no weights, so they could not be looked for.")
+    if timing := result.timing:
+        ours, theirs = (f"{1000 * seconds:.4g} ms" for seconds in (timing.seconds, timing.source_seconds))
+        yield _line("Time", f"{ours}, and the source {theirs} (medians of {timing.runs} runs in turns)")
+        same = [
+            "the same as the source's, once optimized" if timing.operator_changes == () else "cannot be compared here"
+        ]
+        yield from _lines("Operators", timing.operator_changes or same, verbose)
 
 
 def _percent(share: float) -> str:
@@ -231,6 +269,13 @@ def _relus(relus: Sequence[records.ReluReport], verbose: bool) -> Iterator[str]:
     yield from _lines(
         "Stayed", _by_reason([(each.name, each.reason) for each in relus if not each.swapped], verbose), True
     )
+
+
+def _anonymized(anonymized: records.Anonymized | None, verbose: bool) -> Blocks:
+    if anonymized:
+        yield from [Table(("new", "old"), list(anonymized.names.items()))] * verbose
+        yield _line("Renamed", f"{counted(len(anonymized.names), 'name')}; -v or --json maps them to the old ones")
+        yield _line("Remains", ", ".join(anonymized.remaining))
 
 
 def _scrubbed(scrubbed: records.Scrubbed) -> Iterator[str]:

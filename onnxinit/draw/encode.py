@@ -44,6 +44,7 @@ class Grid:
 
     def reach(self, draw: Draw) -> float:
         """The largest magnitude to represent. Coarser grids give up more of a normal's tails."""
+        draw = draw.envelope
         if len(self.levels) == 2:  # signs
             return abs(draw.mean) + draw.std
         count = 2 * self.top + 2 if self.integer else len(self.levels) or math.inf
@@ -51,6 +52,7 @@ class Grid:
 
     def divisor(self, draw: Draw, scale: float) -> float:
         """What to divide by before rounding, so that codes times `scale` have the draw's variance."""
+        draw = draw.envelope
         if draw.mean or not draw.std:
             return scale
         if self.integer and scale / draw.std >= _FINE_STEP:
@@ -97,10 +99,10 @@ class Encoded:
 
     def chunk(self, index: int) -> memoryview:
         count = min(self.step, self.size - index * self.step)
-        if self.draw.std:
-            codes = self._codes(self.draw.block(index, count))
-        else:
+        if self.draw.is_fill:
             codes = self._codes(np.array([self.draw.mean], np.float64)).repeat(count)
+        else:
+            codes = self._codes(self.draw.values(index, index * self.step, count))
         return (_pack(codes.view(np.uint8), self.bits) if self.bits < 8 else codes.view(np.uint8)).data
 
     def _codes(self, values: NDArray[Any]) -> NDArray[Any]:

@@ -3,10 +3,12 @@
 import math
 import threading
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
+from onnxinit.draw.patterns import Along, Lines, Sparse
 from onnxinit.draw.samplers import SAMPLERS, Floats, gaussian, stream
 
 BLOCK_VALUES = 1 << 17  # half a megabyte, which stays in a core's cache. Changing it changes every draw.
@@ -15,7 +17,7 @@ LARGE_MATRIX_VALUES = 1 << 24  # Larger ones are factored one at a time, and sma
 _ONE_AT_A_TIME = threading.Lock()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Draw:
     """Independent values around a mean. With no spread it is a fill."""
 
@@ -23,6 +25,56 @@ class Draw:
     std: float = 0
     rnd_type: str = "gaussian"
     key: str = ""
+    _: KW_ONLY
+    period: int = 0  # It repeats a block of so many values.
+    lines: tuple[Lines, ...] = ()  # laid over the values, in order
+    sparse: Sparse | None = None
+
+    @property
+    def is_fill(self) -> bool:
+        return not self.std and not self.lines
+
+    @property
+    def envelope(self) -> "Draw":
+        """Plain values that are as large as those of its largest channel, for a quantizer to make room for."""
+        mean, std = self.mean, self.std * (self.sparse.gain if self.sparse else 1)
+        for lines in self.lines:
+            mean, std = (0, lines.sizes(math.hypot(mean, std)).max()) if std else (lines.sizes(mean).max(), 0)
+        return Draw(float(mean), float(std), self.rnd_type)
+
+    def moments(self) -> tuple[float, float]:
+        """The mean and the std of the whole tensor. Padding rows do not count."""
+        mean, std = self.mean, self.std
+        for lines in (each for each in self.lines if each.shifts or not np.isin(each.gains.values, (0, 1)).all()):
+            square = np.mean(lines.sizes(math.hypot(mean, std)) ** 2)
+            mean = mean * lines.gains.values.mean() + (
+                lines.shifts.values.mean() if lines.shifts and not lines.weights else 0
+            )
+            std = math.sqrt(max(square - mean**2, 0))
+        return float(mean), float(std)
+
+    def values(self, index: int, start: int, count: int) -> Floats:
+        """Return the block with this index, which starts at that place in the tensor."""
+        if not self.std:
+            values = np.full(count, self.mean, np.float32)
+        elif self.period:
+            values = self._repeated(start, count)
+        else:
+            values = self.block(index, count)
+        if self.sparse:
+            values *= np.float32(self.sparse.gain)
+        for lines in self.lines:
+            lines.apply(values, start)
+        if self.sparse:
+            values[~self.sparse.mask(self.key, self._places(start, count))] = 0
+        return values
+
+    def _places(self, start: int, count: int) -> NDArray[np.int64]:
+        """Where each value of a run lies in the tensor that this one repeats."""
+        return np.arange(start, start + count)
+
+    def _repeated(self, start: int, count: int) -> Floats:
+        return Along(self._sample("period", self.period)).over(start, count)
 
     def block_values(self, size: int) -> int:
         """The length of every block but the last."""
@@ -33,7 +85,7 @@ class Draw:
 
     def turnable(self, shape: tuple[int, ...]) -> "Draw":
         """Return one for a matrix of this shape whose transpose can be drawn too."""
-        return Tiled(self.mean, self.std, self.rnd_type, self.key, (shape[0], shape[1])) if self.std else self
+        return Tiled(**vars(self), shape=(shape[0], shape[1]))
 
     def turned(self) -> "Draw":
         """Return the transpose of one that is turnable."""
@@ -46,15 +98,29 @@ class Draw:
         return values
 
 
-@dataclass(frozen=True)
-class Tiled(Draw):
-    """A matrix drawn in tiles, so that it and its transpose can each be streamed row by row."""
+@dataclass(frozen=True, eq=False)
+class _Turnable(Draw):
+    shape: tuple[int, ...] = ()
+    transposed: bool = False  # the transpose of the matrix with this key and shape
 
-    shape: tuple[int, int] = (0, 0)
-    transposed: bool = False
+    def turnable(self, shape: tuple[int, ...]) -> Draw:
+        return self
 
     def turned(self) -> Draw:
-        return replace(self, transposed=not self.transposed)
+        lines = tuple(each.turned(math.prod(self.shape)) for each in self.lines)
+        return replace(self, transposed=not self.transposed, lines=lines)
+
+    def _places(self, start: int, count: int) -> NDArray[np.int64]:
+        places = super()._places(start, count)
+        return places % self.shape[0] * self.shape[1] + places // self.shape[0] if self.transposed else places
+
+    def _repeated(self, start: int, count: int) -> Floats:
+        return self._sample("period", self.period)[self._places(start, count) % self.period]
+
+
+@dataclass(frozen=True, eq=False)
+class Tiled(_Turnable):
+    """A matrix drawn in tiles, so that it and its transpose can each be streamed row by row."""
 
     def _tile(self) -> tuple[int, int]:
         rows, columns = (max(8, BAND_VALUES // max(other, 1) // 8 * 8) for other in self.shape[::-1])
@@ -73,19 +139,11 @@ class Tiled(Draw):
         return band.ravel()
 
 
-@dataclass(frozen=True)
-class Orthogonal(Draw):
+@dataclass(frozen=True, eq=False)
+class Orthogonal(_Turnable):
     """A stack of matrices with orthogonal rows or columns, uniform over all such (Mezzadri 2007, math-ph/0609050)."""
 
-    shape: tuple[int, ...] = ()  # of one matrix of the stack, as stored
-    out_axis: int = 0
-    transposed: bool = False  # the transpose of the matrix with this key and shape
-
-    def turnable(self, shape: tuple[int, ...]) -> Draw:
-        return self
-
-    def turned(self) -> Draw:
-        return replace(self, transposed=not self.transposed)
+    out_axis: int = 0  # in `shape`, which is that of one matrix of the stack, as stored
 
     def block_values(self, size: int) -> int:
         each = math.prod(self.shape)

@@ -1,6 +1,6 @@
 """What surrounds a use: the layer before it, the softmax after it, the rectifier that a layer feeds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from onnxinit.graph.nodes import Node, Value, moved_from, origin, readers
 from onnxinit.graph.stored import Stored
@@ -108,6 +108,11 @@ def feeds_softmax(node: Node) -> bool:
     return any(reader.has(Trait.SOFTMAX) for reader in (node, *downstream(node.output, through)))
 
 
+def feeds_exponential(value: Value) -> bool:
+    after = downstream(value, lambda node: moves(node) or node.has(Trait.ADDS))
+    return any(node.has(Trait.EXPONENTIAL) for node in after)
+
+
 def activation_after(layer: Node) -> Node | None:
     """Return the first rectifier that a layer feeds, past its bias, its norm, pooling and a residual sum."""
 
@@ -157,3 +162,14 @@ def slope_sign(product: Node) -> int | None:
     if not relu or not negation or not negation.has(Trait.NEGATES) or not is_half_of_prelu(relu):
         return None
     return 1 if any(node.has(Trait.SUBTRACTS, Trait.NEGATES) for node, _ in readers(product.output, 1)) else -1
+
+
+def last_of(nodes: list[Node], layers: Container[Node]) -> list[Node]:
+    """The layers whose values reach no other of them."""
+    reaching, last = set[Value | None](), []
+    for node in reversed(nodes):
+        reaches = not reaching.isdisjoint(filter(None, node.outputs))
+        last += [node] * (node in layers and not reaches)
+        if reaches or node in layers:
+            reaching.update(each for slot, each in enumerate(node.inputs) if node.facts.role(slot) is not Role.SHAPE)
+    return last[::-1]

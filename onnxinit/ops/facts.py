@@ -122,6 +122,8 @@ class Trait(Enum):
     DEQUANTIZES = auto()
     MEASURES_SCALE = auto()  # quantizes by the range that it finds
     KEEPS_CODES = auto()  # works on quantized values as they are
+    RANKS = auto()  # and keeps the first few
+    FORGETS = auto()  # by a gate, whose bias is the third of eight parts
     ROUTES = auto()  # each token to a few experts
     SELECTS = auto()  # by value, so that the size of its output depends on values
     BRANCHES = auto()
@@ -144,6 +146,8 @@ class Operator:
     traits: frozenset[Trait] = frozenset()
     layout: str = ""  # the rule in structure/layouts.py that gives its weights' fans
     linear: bool = True  # a layer's output is proportional to its weight
+    projects: tuple[int, ...] = ()  # if not, the weights that multiply its first input before anything else happens
+    power: float | None = None  # to which it raises its input
     bound: float | None = None  # on the size of its output
     coded: Mapping[int, Coding] = field(default_factory=dict)  # by input
     codes_output: Coding | None = None  # of its last output
@@ -153,6 +157,7 @@ class Operator:
     as_float: str = ""  # the operator that it is between dequantizing its inputs and quantizing its output
     tables: Mapping[int, int] = field(default_factory=dict)  # an input of indices -> the table that they index
     past: tuple[int, ...] = ()  # the inputs that are a key-value cache
+    statistics: tuple[int, ...] = ()  # the inputs that training averages, and gives no gradient
     paged: bool = False  # whose axes are (blocks, tokens, heads, size), and not (batch, heads, tokens, size)
     fed: Mapping[int, Fed] = field(default_factory=dict)  # by input
     attributes: Mapping[str, Role] = field(default_factory=dict)  # those that may come from training

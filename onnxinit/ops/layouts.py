@@ -6,7 +6,7 @@ from onnxinit.ops.standard import LAYER, MOVE, NORM, OTHER, POOL, QLINEAR_INPUTS
 
 # For x86: the channels lie in blocks, which no shape shows.
 NCHWC_ROWS = [
-    *row("Conv", LAYER, "X, W: weight, B: bias, Sum: addend", layout="conv"),
+    *row("Conv", LAYER, "X, W: weight, B: bias, Sum: addend", layout="conv", projects="W"),
     *row("MaxPool AveragePool GlobalMaxPool GlobalAveragePool", POOL, "X"),
     *row("ReorderInput ReorderOutput", OTHER, "X"),
     *row("Upsample", OTHER, "X", T.RESAMPLES),

@@ -55,10 +55,11 @@ ROWS = [
     *row("QAttention", LAYER,
          "input, weight: weight, bias: bias, input_scale, weight_scale, mask_index: index, input_zero_point, "
          "weight_zero_point, past: state", layout="matmul", linear=False, past=("past",), form_of="Attention",
-         coded={side: (f"{side}_scale", f"{side}_zero_point") for side in ("input", "weight")}),
+         projects="weight", coded={side: (f"{side}_scale", f"{side}_zero_point") for side in ("input", "weight")}),
     *row("DynamicQuantizeLSTM", LAYER,
-         f"{RECURRENT}, initial_c: state, P: bias, W_scale, W_zero_point, R_scale, R_zero_point", layout="columns",
-         linear=False, form_of="LSTM", coded={side: (f"{side}_scale", f"{side}_zero_point") for side in "WR"}),
+         f"{RECURRENT}, initial_c: state, P: bias, W_scale, W_zero_point, R_scale, R_zero_point", T.FORGETS,
+         layout="columns", linear=False, projects="W", form_of="LSTM",
+         coded={side: (f"{side}_scale", f"{side}_zero_point") for side in "WR"}),
     *row("QEmbedLayerNormalization", LAYER,
          "input_ids: index, segment_ids: index, word_embedding_quant: embedding, position_embedding_quant: embedding, "
          "segment_embedding: embedding, gamma_quant: scale, beta_quant: bias, mask: index, word_embedding_scale, "
@@ -108,6 +109,7 @@ ROWS = [
          + "fc1_zero_points, fc2_zero_points, fc3_zero_points, router_weights, fc1_global_scale, fc2_global_scale, "
          "fc1_act_scale: step, fc2_act_scale: step, fc1_act_block_scale: scale, fc2_act_block_scale: scale",
          T.ROUTES, layout="experts", linear=False, packing="experts", form_of="MoE",
+         projects="fc1_experts_weights fc3_experts_weights",
          coded={f"{fc}_experts_weights": (f"{fc}_scales", f"{fc}_zero_points") for fc in _EXPERTS},
          outer_scales={f"{fc}_scales": f"{fc}_global_scale" for fc in _EXPERTS[:2]}),
     # Float8 and float4

@@ -31,6 +31,7 @@ def row(
     outer_scales: Mapping[str, str] | None = None,
     tables: Mapping[str, str] | None = None,
     past: tuple[str, ...] = (),
+    projects: str = "",
     **facts: Any,
 ) -> list[Operator]:
     """Describe the operators with these names, which the file that lists them gives a domain.
@@ -53,6 +54,8 @@ def row(
         "codes_output": codes_output and placed(codes_output),
         "outer_scales": {at[scale]: at[outer] for scale, outer in outer_scales.items()},
         "tables": {at[indices]: at[table] for indices, table in (tables or {}).items()},
+        "projects": tuple(at[name] for name in projects.split()),
+        "statistics": tuple(position for name, position in at.items() if name in ("input_mean", "input_var")),
         "past": tuple(at[name] for name in past),
         "fed": {position: _FED_BY_NAME[name] for name, position in at.items() if name in _FED_BY_NAME},
     }

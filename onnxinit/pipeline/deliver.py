@@ -1,7 +1,7 @@
 """The end of every rewrite: stage the model, verify it, then publish it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,16 +30,20 @@ class Destination:
     output: Path | None
     dry_run: bool
     input_files: list[Path]
+    source_files: list[Path]
 
     @classmethod
-    def of(cls, source: Model, output: Output, tag: str, dry_run: bool, inputs: Inputs | None) -> "Destination":
+    def of(
+        cls, source: Model, output: Output, tag: str, dry_run: bool, inputs: Inputs | None, weights: Sequence[Path] = ()
+    ) -> "Destination":
+        """`weights` are files whose values go into the output, which is therefore no more readable than they."""
         if isinstance(output, str) and (output == "-" or output.endswith(("/", os.sep))):
             raise OnnxInitError(f"The output {output!r} is not a file's name. Pass one to -o.")
         beside = source.path and paths.default_output(source.path, tag, source.is_text)
         path, given = beside if output is None else Path(output), input_files(inputs)
         if path:
-            paths.require_replaceable(path, [*source.files, *given])
-        return cls(source.copy(), path, dry_run, given)
+            paths.require_replaceable(path, [*source.files, *weights, *given])
+        return cls(source.copy(), path, dry_run, given, [*source.files, *weights])
 
     def deliver(
         self, model: Model, check: Check, device: Device | None, external: bool, progress: Progress | None
@@ -54,7 +58,7 @@ class Destination:
 
         verification, proto, data_file = SKIPPED, None, None
         if not self.dry_run and self.output:
-            with staging(self.output, self.source.files, self.input_files) as stage:
+            with staging(self.output, self.source_files, self.input_files) as stage:
                 write(model, stage.path, stage.name_data_file, external, progress)
                 verification = checked(lambda: load(stage.path))
             data_file = self.output.with_name(stage.data_name) if stage.data_name else None

@@ -23,6 +23,7 @@ class Family:
     ties: dict[str, dict[str, Tie]] = field(default_factory=dict)  # of each file, by its name
     turned: set[str] = field(default_factory=set)
     draws: dict[str, Draw] = field(default_factory=dict)  # of the files so far, by identity
+    aliases: dict[str, str] = field(default_factory=dict)  # the anonymous identity for each real one
     input_names: set[str] = field(default_factory=set)
     other_files: list[Path] = field(default_factory=list)  # in its folder: neither models nor their data
     choice: Choice | None = None
@@ -42,7 +43,7 @@ class Family:
     def require_patterns(self) -> None:
         """Each must match in one of the files."""
         if self.choice:
-            self.choice.require_used("`onnxinit inspect` lists the tensors, each with its layer.")
+            self.choice.require_used()
 
     def require_change(self) -> None:
         if not self.is_changed:

@@ -34,6 +34,8 @@ def strip_all(models: Models, output: Output = None, **options: Any) -> FolderRe
 
     Example: `onnxinit.strip_all(["decoder.onnx", "decoder_with_past.onnx"], "bare")`
     """
+    if options.get("weights"):
+        raise OnnxInitError("--weights takes one model, since several may share a name. Strip each file by itself.")
     return _rewrite(strip, "stripped", models, output, options)
 
 

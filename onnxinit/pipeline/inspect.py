@@ -13,9 +13,8 @@ from onnxinit.records import Inspection
 from onnxinit.rewrite.choice import Choice, Patterns
 from onnxinit.rewrite.plan import make_plan, report
 from onnxinit.storage.load import ModelLike, load
+from onnxinit.structure.real import Real
 from onnxinit.verdicts.findings import Finding
-
-SAMPLED_RUNS, RUN_VALUES = 16, 1 << 14  # of a larger tensor, this much gives its spread
 
 
 def inspect(
@@ -56,11 +55,7 @@ def _labels(finding: Finding) -> tuple[str, ...] | None:
 def _spread(stored: Stored) -> float | None:
     if stored.absent or stored.size < 2 or stored.dtype.kind in "Oc":
         return None
-    if stored.size <= SAMPLED_RUNS * RUN_VALUES or not stored.source:
-        values = stored.read()
-    else:
-        starts = np.linspace(0, stored.size - RUN_VALUES, SAMPLED_RUNS, dtype=np.int64).tolist()
-        values = np.concatenate([stored.read(start, start + RUN_VALUES) for start in starts])
+    values = Real(stored).sample()
     with np.errstate(all="ignore"):
         spread = float(values.astype(np.float64).std())
     return spread if math.isfinite(spread) else None

@@ -14,9 +14,8 @@ from onnxinit.runtime.bench import Bench, Runner
 from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import Inputs, InputShapes, given
-from onnxinit.runtime.health import half_overflow
+from onnxinit.runtime.health import judge_overflow
 from onnxinit.runtime.session import choose_device
-from onnxinit.runtime.signal import advice_for
 from onnxinit.runtime.verify import Run, failure
 from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage import recipe
@@ -66,10 +65,7 @@ def relu_to_prelu(
         subject, source = bench.runner(staged), bench.runner(destination.source)
         feeder = Feeder(subject.indexed(), feeds)
         run = verify_run(subject, source, feeder)
-        if problem := half_overflow(feeder, run):
-            if not half_overflow(Feeder(index(source.model), feeds), run):
-                raise failure(problem, advice_for(staged.proto))
-            run.warn("As in the source, the activations leave float16's range on these inputs.")
+        judge_overflow(feeder, run, source.model)
         return _prove(run, source, bench.runner(_with_zero_slopes(staged, slopes)))
 
     written = destination.deliver(loaded, check, runs_on, external_data, progress)

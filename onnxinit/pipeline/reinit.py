@@ -8,17 +8,22 @@ from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.pipeline.family import Member
-from onnxinit.records import ReinitResult, ReluReport, Verification
+from onnxinit.records import NormReport, ReinitResult, ReluReport, Verification
 from onnxinit.rewrite import weightless
+from onnxinit.rewrite.anonymize import anonymize as anonymize_model
+from onnxinit.rewrite.batchnorm import restore_batchnorms
 from onnxinit.rewrite.choice import Choice, Patterns
-from onnxinit.rewrite.plan import add_jitter, checked_jitter, make_plan, report, zero_residuals
+from onnxinit.rewrite.classes import set_classes
+from onnxinit.rewrite.plan import checked_jitter, make_plan, report
 from onnxinit.rewrite.prelu import chosen_relus, swap_relus
-from onnxinit.rewrite.reinit import carry_out
+from onnxinit.rewrite.prepare import prepare
+from onnxinit.rewrite.reinit import Tuning, carry_out
 from onnxinit.rewrite.scrub import scrub as scrub_metadata
 from onnxinit.runtime.bench import Bench
+from onnxinit.runtime.cost import cost_changes
 from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Inputs, InputShapes
+from onnxinit.runtime.given import Given, Inputs, InputShapes
 from onnxinit.runtime.health import judge_health
 from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.verify import verify as verify_run
@@ -42,15 +47,21 @@ def reinit(
     calibrate: bool = False,
     zero_residual: bool = False,
     jitter: float = 0,
+    like_source: bool = False,
+    compressible: bool = False,
     prelu: bool = False,
     slope: float = DEFAULT_SLOPE,
     channel_shared: bool = False,
+    batchnorm: bool = False,
+    classes: int | None = None,
+    forget_bias: float | None = None,
     only: Patterns = (),
     keep: Patterns = (),
     op_types: Patterns = (),
     learned: Patterns = (),
     without_data: bool = False,
     scrub: bool = True,
+    anonymize: bool = False,
     external_data: bool = False,
     dry_run: bool = False,
     verify: bool = True,
@@ -67,45 +78,49 @@ def reinit(
     if channel_shared and not prelu:
         raise OnnxInitError("--channel-shared is about new slopes. Add --prelu.")
     slope, jitter, seed = checked_slope(slope), checked_jitter(jitter), int(seed)
-    rule = resolve(
-        scheme=scheme, kaiming=kaiming, rnd_type=rnd_type, factor_type=factor_type, magnitude=magnitude,
-        fan_rule=fan_rule, slope=slope,
-    )  # fmt: skip
+    asked = {
+        "kaiming": kaiming,
+        "scheme": scheme,
+        "rnd_type": rnd_type,
+        "factor_type": factor_type,
+        "magnitude": magnitude,
+    }
+    tuning = Tuning(calibrate, zero_residual, jitter, compressible, like_source, forget_bias)
+    tuning.require_consistent(asked | {"fan_rule": fan_rule != "shape", "batchnorm": batchnorm, "classes": classes})
+    rule = resolve(**asked, fan_rule=fan_rule, slope=slope)  # type: ignore[arg-type]
     runs_on = choose_device(device) if verify and not dry_run else None
     member = Member.of(model, Choice(only, keep, op_types, learned))
     loaded, choice = load(model, without_data), member.choice
     destination = Destination.of(loaded, output, "reinit", dry_run, inputs)
+    norms, new, notes = _edit_for_training(loaded, choice, batchnorm, classes)
     relus, slopes = tuple[ReluReport, ...](), list[str]()
     if prelu:
         feeder = Feeder(graph := index(loaded), member.given(graph, inputs, input_shapes))
         relus, slopes = swap_relus(feeder, chosen_relus(choice, by_layer=True), slope, channel_shared, runs_on or CPU)
-    prepared = member.prepare(loaded, set(slopes))
+    prepared = member.prepare(loaded, {*slopes, *new})
     if not dry_run and not destination.output and loaded.absent_bytes > MAX_FILE_BYTES:
         raise OnnxInitError("The filled model would be over 2 GiB, too large for a ModelProto. Pass an output.")
     feeds = member.given(prepared.analysis.graph, inputs, input_shapes)
-    plan, notes = make_plan(prepared, rule, seed, slope, member.family.draws), prepared.notes
-    if zero_residual:
-        notes.append(f"{zero_residuals(plan)} residual branches start at zero.")
-    gains = None
-    if dry_run:
-        add_jitter(plan, jitter)
-    else:
-        with reproducibly(rule.rnd_type):
-            gains, more = carry_out(plan, feeds, calibrate, jitter)
-        notes += more
-    member.family.draws |= plan.by_identity() if member.name else {}
-    if (weightless.is_marked(loaded) or prepared.was_stripped) and (sparse := weightless.unmark(loaded)):
-        notes.append(f"{sparse} tensors were marked as 2:4 sparse, and are now dense.")
+    if weightless.is_marked(loaded) or prepared.was_stripped:
+        weightless.unmark(loaded)
+    anonymized = anonymize_model(prepared, member.family.aliases) if anonymize else None
     scrubbed = scrub_metadata(loaded.proto) if scrub else None
-    extras = {"calibrate": calibrate, "zero_residual": zero_residual, "jitter": jitter, "prelu": prelu}
-    recipe.record(loaded.proto, recipe.REINIT, **asdict(rule), seed=seed, slope=slope, **extras, **choice.recipe())
+    plan = make_plan(prepared, rule, seed, slope, member.family.draws)
+    with reproducibly(rule.rnd_type):
+        measured = carry_out(plan, feeds, tuning, dry_run)
+    member.family.draws |= plan.by_identity() if member.name else {}
+    made = (
+        asdict(rule) | asdict(tuning) | {"seed": seed, "slope": slope, "prelu": prelu, "channel_shared": channel_shared}
+    )
+    made |= {"scrub": scrub, "anonymize": anonymize, "external_data": external_data}
+    made |= {"measured_on": measured.inputs} if measured.inputs else {}
+    made |= {"batchnorm": batchnorm, "classes": classes}
+    made |= {"earlier": earlier} if prepared.learned_remaining and (earlier := recipe.history(loaded.proto)) else {}
+    recipe.forget(loaded.proto, recipe.REFIT)
+    recipe.record(loaded.proto, recipe.REINIT, **made, **({} if anonymize else choice.recipe()))
 
     def check(staged: Model, bench: Bench) -> Verification:
-        subject = bench.runner(staged)
-        feeder = Feeder(subject.indexed(), feeds)
-        run = verify_run(subject, bench.runner(destination.source), feeder)
-        judge_health(subject, feeder, run)
-        return run.verification
+        return _check(staged, destination.source, bench, feeds, like_source)
 
     with reproducibly(rule.rnd_type):
         written = destination.deliver(loaded, check, runs_on, external_data or prepared.external, progress)
@@ -116,7 +131,37 @@ def reinit(
         tensors=report(plan),
         learned_remaining=prepared.learned_remaining,
         relus=relus,
-        calibration=gains,
+        calibration=measured.gains,
         scrubbed=scrubbed,
-        notes=tuple(notes),
+        batchnorms=norms,
+        notes=(*notes, *prepared.notes, *measured.notes),
+        disclosure=measured.disclosure,
+        anonymized=anonymized,
     )
+
+
+def _edit_for_training(
+    model: Model, choice: Choice, batchnorm: bool, classes: int | None
+) -> tuple[tuple[NormReport, ...], list[str], list[str]]:
+    """Also return the names of the new tensors, and notes."""
+    norms, new, notes = tuple[NormReport, ...](), list[str](), []
+    if classes is not None:
+        note, new = set_classes(prepared := prepare(model, choice), int(classes))
+        notes += [*prepared.notes, note]
+    if batchnorm:
+        norms, names = restore_batchnorms(prepared := prepare(model, choice, new))
+        new += names
+        notes += prepared.notes + ["It has no convolution to put a BatchNormalization after."] * (not norms)
+    return norms, new, notes
+
+
+def _check(staged: Model, original: Model, bench: Bench, feeds: Given, like_source: bool) -> Verification:
+    subject, source = bench.runner(staged), bench.runner(original)
+    feeder = Feeder(subject.indexed(), feeds)
+    run = verify_run(subject, source, feeder)
+    judge_health(subject, feeder, run, original if like_source else None)
+    if changes := cost_changes(feeder.graph, source, run):
+        more = f", and {len(changes) - 1} more like it" * (len(changes) > 1)
+        advice = "Measure on a real --input" if like_source else "--like-source makes a stand-in that costs the same"
+        run.warn(f"Its work depends on the weights, and has changed: {changes[0]}{more}. {advice}.")
+    return run.verification

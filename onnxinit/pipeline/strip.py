@@ -1,17 +1,22 @@
 """`strip`: remove every learned value, leaving one small file that `reinit` fills again."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, resolve
+from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.pipeline.family import Member
 from onnxinit.records import StripResult, Verification
 from onnxinit.rewrite import weightless
+from onnxinit.rewrite.anonymize import anonymize as anonymize_model
 from onnxinit.rewrite.choice import Choice, Patterns
 from onnxinit.rewrite.plan import Plan, make_plan, report
 from onnxinit.rewrite.prepare import prepare
-from onnxinit.rewrite.reinit import carry_out
+from onnxinit.rewrite.refit import weights_of
+from onnxinit.rewrite.reinit import Tuning, carry_out
 from onnxinit.rewrite.scrub import scrub
 from onnxinit.runtime.bench import Bench
 from onnxinit.runtime.feeds import Feeder
@@ -20,6 +25,8 @@ from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
+from onnxinit.storage.stage import staging
+from onnxinit.storage.weights import save_safetensors
 from onnxinit.storage.write import Progress, to_proto
 
 REFILL_JITTER = 0.01  # Some graphs divide by a value that zero biases make zero, which is no fault of stripping.
@@ -34,6 +41,8 @@ def strip(
     op_types: Patterns = (),
     learned: Patterns = (),
     without_data: bool = False,
+    anonymize: bool = False,
+    weights: Output = None,
     dry_run: bool = False,
     verify: bool = True,
     device: str = "auto",
@@ -44,25 +53,59 @@ def strip(
     """Keep each learned tensor's name, type and shape and no more, and remove the exporter's paths and traces.
 
     The result cannot run, so it is verified by refilling it in a temporary place. The output goes where `reinit`'s
-    does, by default to `NAME.stripped.onnx`.
+    does, by default to `NAME.stripped.onnx`. `weights` is a .safetensors file for what is removed, which `refit` takes.
+
+    Example: `onnxinit.strip("model.onnx", "bare.onnx", weights="private.safetensors")`
     """
     runs_on = choose_device(device) if verify and not dry_run else None
     loaded = load(model, without_data)
     destination = Destination.of(loaded, output, "stripped", dry_run, inputs)
+    weights_file = _weights_file(weights, destination, loaded)
     member = Member.of(model, Choice(only, keep, op_types, learned))
     prepared = member.prepare(loaded)
     feeds = member.given(prepared.analysis.graph, inputs, input_shapes)
     tensors = report(Plan(prepared, resolve(), 0, DEFAULT_SLOPE), "stripped")
     weightless.unmark(loaded)
+    anonymized = anonymize_model(prepared, member.family.aliases) if anonymize else None
     scrubbed = scrub(loaded.proto)
+    findings = (finding for finding in prepared.analysis.findings if finding in prepared.chosen)
+    removed = weights_of(finding.stored for finding in findings) if weights_file else {}
     weightless.strip(prepared)
 
     def check(staged: Model, bench: Bench) -> Verification:
         refill = load(staged.path or to_proto(staged))
-        carry_out(make_plan(prepare(refill, Choice()), resolve(), 0, DEFAULT_SLOPE), feeds, jitter=REFILL_JITTER)
+        carry_out(
+            make_plan(prepare(refill, Choice()), resolve(), 0, DEFAULT_SLOPE), feeds, Tuning(jitter=REFILL_JITTER)
+        )
         weightless.unmark(refill)
         subject, source = bench.runner(replace(refill, path=None)), bench.runner(destination.source)
         return verify_run(subject, source, Feeder(index(refill), feeds)).verification
 
-    written = destination.deliver(loaded, check, runs_on, False, progress)
-    return StripResult(**written, tensors=tensors, learned_remaining=prepared.learned_remaining, scrubbed=scrubbed)
+    with staging(weights_file, destination.source_files) if weights_file and not dry_run else nullcontext() as stage:
+        if stage:
+            save_safetensors(removed, stage.path, progress)
+        written = destination.deliver(loaded, check, runs_on, False, progress)
+    return StripResult(
+        **written,
+        tensors=tensors,
+        learned_remaining=prepared.learned_remaining,
+        scrubbed=scrubbed,
+        anonymized=anonymized,
+        weights_file=weights_file,
+    )
+
+
+def _weights_file(weights: Output, destination: Destination, source: Model) -> Path | None:
+    """An existing file may be the only copy of some training, so it is never replaced."""
+    if weights is None:
+        return None
+    path = Path(weights)
+    if source.absent_bytes:
+        raise OnnxInitError("The model has no weights for --weights to save. Pass the trained one.")
+    if path.suffix.lower() != ".safetensors" or (destination.output and path.resolve() == destination.output.resolve()):
+        raise OnnxInitError(
+            f"Cannot save the weights as '{path}'. Give --weights a name of its own, ending in .safetensors."
+        )
+    if path.exists() or path.is_symlink():
+        raise OnnxInitError(f"'{path}' exists, and may hold other weights. Delete it, or pass another to --weights.")
+    return path

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from onnxinit.audit.outputs import outputs_match
 from onnxinit.audit.survivors import Search
-from onnxinit.errors import OnnxInitError, some
+from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.graph import walks
 from onnxinit.graph.index import index
 from onnxinit.graph.nodes import Graph, Value
 from onnxinit.pipeline.family import Member
-from onnxinit.records import Audit, Verification, VerifyResult
+from onnxinit.records import Audit, Timing, Verification, VerifyResult
 from onnxinit.runtime import outputs as measure
 from onnxinit.runtime.bench import Bench
 from onnxinit.runtime.devices import CPU, Device
@@ -21,6 +21,7 @@ from onnxinit.runtime.given import Inputs, InputShapes, dtype
 from onnxinit.runtime.health import judge_health
 from onnxinit.runtime.inside import first_departure
 from onnxinit.runtime.session import choose_device
+from onnxinit.runtime.timing import time_against
 from onnxinit.runtime.verify import Run, failure
 from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage.load import ModelLike, load
@@ -35,6 +36,7 @@ def verify(
     *,
     require_fresh: bool = False,
     tolerance: float | None = None,
+    time: bool = False,
     device: str = "auto",
     inputs: Inputs | None = None,
     input_shapes: InputShapes | None = None,
@@ -43,15 +45,15 @@ def verify(
 
     With `against`, also compare the two, and look for that model's learned values in this one. With `require_fresh`,
     finding one is an error, as are outputs that match and a source without weights. With `tolerance`, it is an error
-    if the outputs are further than that from the source's, or without a source from those on the CPU.
+    if the outputs are further than that from the source's, or without a source from those on the CPU. With `time`,
+    both models are timed in turns.
     """
-    if require_fresh and against is None:
-        raise OnnxInitError("--require-fresh needs the trained model to look for. Pass --against SOURCE.")
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise OnnxInitError(f"The tolerance must be finite and not negative, not {tolerance}. Try --tolerance 0.01.")
+    if against is None and (require_fresh or time):
+        raise OnnxInitError(
+            f"{'--time' if time else '--require-fresh'} needs the trained model. Pass --against SOURCE."
+        )
     runs_on = choose_device(device)
-    if tolerance is not None and against is None and runs_on.is_cpu:
-        raise OnnxInitError("--tolerance needs something to compare with. Pass --against SOURCE, or another --device.")
+    _require_usable(tolerance, against is not None or not runs_on.is_cpu)
     graph = index(load(model))
     member = Member.of(model)
     feeder = Feeder(graph, member.given(graph, inputs, input_shapes))
@@ -69,7 +71,23 @@ def verify(
             error.args = (f"{error} Also, {_survivors(result.audit)}.",)
         error.result = result
         raise
-    return replace(result, verification=run.verification)
+    timing = _timed(run, graph, original.graph, ran_on) if time and original else None
+    return replace(result, verification=run.verification, timing=timing)
+
+
+def _require_usable(tolerance: float | None, can_compare: bool) -> None:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise OnnxInitError(f"The tolerance must be finite and not negative, not {tolerance}. Try --tolerance 0.01.")
+    if tolerance is not None and not can_compare:
+        raise OnnxInitError("--tolerance needs something to compare with. Pass --against SOURCE, or another --device.")
+
+
+def _timed(run: Run, graph: Graph, original: Graph, device: Device) -> Timing | None:
+    try:
+        return time_against(graph.model, original.model, run.feeds, device) if run.outputs else None
+    except CannotRunError as error:
+        run.doubt(f"It runs, but it cannot be timed beside its source: {error}")
+        return None
 
 
 def _run(
@@ -131,7 +149,9 @@ def audit_of(graph: Graph, original: Analysis, beside: Sequence[Path] = ()) -> A
     has_no_weights = not search.wanted and any(map(walks.has_weight, source.nodes))
     weightless = bool(source.model.absent_bytes) or has_no_weights
     changes = tuple(_interface_changes(graph, source))
-    return Audit(changes, len(search.wanted), tuple(search.survivors(graph, beside)), weightless=weightless)
+    survivors = tuple(search.survivors(graph, beside))
+    disclosed = tuple(stored.name for stored in search.disclosed)
+    return Audit(changes, len(search.wanted), survivors, weightless=weightless, disclosed=disclosed)
 
 
 def _interface_changes(new: Graph, old: Graph) -> Iterator[str]:

@@ -52,7 +52,7 @@ class Choice:
         self.only, self.keep, self.learned = Globs("--only", only), Globs("--keep", keep), Globs("--learned", learned)
         self.op_types = Globs("--op-type", words, re.IGNORECASE)
 
-    def require_used(self, hint: str) -> None:
+    def require_used(self, hint: str = "`onnxinit inspect` lists the tensors, each with its layer.") -> None:
         """A real operator that this model happens to lack is no mistake, so `Conv,Gemm` suits any model."""
         if self.op_types.is_used:
             self.op_types.match(name for _, name in OPERATORS)

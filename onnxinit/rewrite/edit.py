@@ -72,6 +72,9 @@ class Editor:
         copy.output[:] = [self.fresh(name) if name else "" for name in copy.output]
         if copy.name:
             copy.name = next(filter(None, copy.output))
-        nodes = node.scope.proto.node
-        nodes.insert(next(at for at, proto in enumerate(nodes) if proto is node.proto) + 1, copy)
+        self.insert_after(node, copy)
         return copy
+
+    def insert_after(self, node: Node, new: NodeProto) -> None:
+        nodes = node.scope.proto.node
+        nodes.insert(next(at for at, proto in enumerate(nodes) if proto is node.proto) + 1, new)

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from onnxinit.draw.encode import Encoded
+from onnxinit.draw.patterns import Along, Lines
 from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.stored import Stored
@@ -38,15 +39,23 @@ class Filler:
             stored, codes = finding.stored, self.codes.get(finding.stored)
             if codes and not codes.quantizer and stored in self.prepared.analysis.quantization.of_tensor:
                 self.scaler.require_centred(codes)
+                draw = self._in_its_weight_s_units(draw, codes)
                 bits = codes.packing.bits if codes.packing else stored.bits
                 size = stored.size * stored.bits // bits
                 stored.assign(Encoded(draw, size, codes.dtype, bits, codes.grid, steps.get(codes, 1)))
                 continue
             if codes and codes.quantizer:  # The graph rounds these floats, and the layer must see the rule after that.
-                draw = replace(draw, std=draw.std * steps[codes] / codes.grid.divisor(draw, steps[codes]))
+                correction = steps[codes] / codes.grid.divisor(draw, steps[codes])
+                draw = replace(self.plan.real(finding), std=draw.std * correction)
             _require_representable(stored, draw)
             fresh = Encoded(draw, stored.size, stored.dtype, stored.bits)
             stored.assign(Masked(fresh, *self.masks[finding]) if finding in self.masks else fresh)
+
+    def _in_its_weight_s_units(self, draw: Draw, codes: Codes) -> Draw:
+        """An int32 bias's scales vary as its weight's do."""
+        weight = codes.factors[1].tensor if len(codes.factors) == 2 else None
+        scales = self.plan.channel_scales.get(self.prepared.analysis.finding(weight)) if weight else None
+        return replace(draw, lines=(*draw.lines, Lines(Along(1 / scales.of_weight.values)))) if scales else draw
 
 
 def reset_counts(prepared: Prepared) -> None:

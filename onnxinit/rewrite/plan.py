@@ -3,17 +3,22 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+import numpy as np
+
+from onnxinit.draw.patterns import Along, Lines, Sparse, period_for
 from onnxinit.draw.rules import Rule
 from onnxinit.draw.values import Draw, Orthogonal
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Node
-from onnxinit.graph.shapes import permutation
+from onnxinit.graph.nodes import Node, origin
+from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Role, Trait
 from onnxinit.records import Action, TensorReport
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.storage.tensors import name_of
+from onnxinit.structure.forms import Form
 from onnxinit.structure.residuals import branch_ends
 from onnxinit.verdicts.findings import NEUTRAL, Finding
 
@@ -21,10 +26,18 @@ SMALL_STD = 0.02  # for position tables and class tokens, as in BERT and ViT
 MAX_VARIANCE_JITTER = 0.4  # a truncated normal of this std stays above -1, so a variance stays positive
 MAX_ORTHOGONAL_VALUES = 2**29  # Llama 3 8B's embedding fits
 PIXEL_PEAK = 250  # Every rule assumes inputs near 1. A layer that reads larger ones was trained to divide them.
+LSTM_BIAS, FORGET_REASON = 3, "an LSTM's bias, with its forget gates set"
 LEAKY_RELU_ALPHA = 0.01  # the operator's default
 _CARRIERS = {Role.WEIGHT, Role.SCALE, Role.FACTOR}  # any of which, at zero, silences a branch
 _NOT_DRAWN = {Role.CODING, Role.VOCABULARY, Role.GROUPS}
 _JITTERED = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.FACTOR}
+
+
+class ChannelScales(NamedTuple):
+    """The sizes of a quantized weight's channels, which its scales carry so that each channel uses all its codes."""
+
+    of_weight: Along
+    of_scales: Along
 
 
 @dataclass
@@ -38,6 +51,7 @@ class Plan:
     draws: dict[Finding, Draw] = field(default_factory=dict)  # scales and zero points follow from these
     reasons: dict[Finding, str] = field(default_factory=dict)  # where there is more to say than the verdict does
     settled: set[Finding] = field(default_factory=set)  # They repeat an earlier file's draws, and must not change.
+    channel_scales: dict[Finding, ChannelScales] = field(default_factory=dict)
 
     def key(self, finding: Finding) -> str:
         return f"{self.seed}/{self.prepared.identity(finding.stored).table}"
@@ -46,9 +60,14 @@ class Plan:
         draw = self.draws[finding]
         self.draws[finding] = replace(draw, mean=draw.mean * gain, std=draw.std * gain)
 
+    def real(self, finding: Finding) -> Draw:
+        """Its values with the part that its scales carry."""
+        draw, scales = self.draws[finding], self.channel_scales.get(finding)
+        return replace(draw, lines=(*draw.lines, Lines(scales.of_weight))) if scales else draw
+
     def by_identity(self) -> dict[str, Draw]:
         """The draws for later files to repeat."""
-        identities = ((self.prepared.identity(each.stored), draw) for each, draw in reversed(self.draws.items()))
+        identities = ((self.prepared.identity(each.stored), self.real(each)) for each in reversed(self.draws))
         return {identity.table: draw.turned() if identity.transposed else draw for identity, draw in identities}
 
 
@@ -87,12 +106,28 @@ def _draw(plan: Plan, finding: Finding) -> Draw:
     if finding.stored.dtype.kind == "b" and role is not Role.FACTOR:  # True where it is positive
         return Draw(0, 1, "uniform", key)
     if role in DRAWN:
-        return _weight(plan, finding)
+        return _with_zeros(_weight(plan, finding), finding.stored, plan.prepared.form(finding.stored))
     if role is Role.DATA and plan.prepared.form(finding.stored).positive:  # perhaps a scale, or a variance
         return Draw(1, SMALL_STD, "uniform", key)
     if role is Role.DATA:
         return Draw(0, SMALL_STD, "gaussian", key)
     return Draw(NEUTRAL[role] if role in NEUTRAL else plan.slope * _slope_sign(finding))
+
+
+def _with_zeros(draw: Draw, stored: Stored, form: Form) -> Draw:
+    if form.padding_rows:
+        gains = np.ones(stored.shape[0], np.float32)
+        gains[list(form.padding_rows)] = 0
+        draw = replace(draw, lines=(Lines(Along(gains, form.row_values)),))
+    return replace(draw, sparse=Sparse(*form.sparse)) if form.sparse else draw
+
+
+def make_compressible(plan: Plan) -> None:
+    if plan.rule.rnd_type == "orthogonal":
+        raise OnnxInitError("A matrix cannot be both orthogonal and --compressible. Choose another --scheme.")
+    for finding, draw in plan.draws.items():
+        stored = finding.stored  # A copy in half precision must get the same period.
+        plan.draws[finding] = replace(draw, period=period_for(stored.size, max(stored.dtype.itemsize, 4)))
 
 
 def _slope_sign(finding: Finding) -> int:
@@ -111,6 +146,35 @@ def zero_residuals(plan: Plan) -> int:
     for finding in set(ends) - plan.settled:
         plan.draws[finding], plan.reasons[finding] = Draw(), "ends a residual branch"
     return len(ends)
+
+
+def open_forget_gates(plan: Plan, value: float) -> int:
+    """Set the input's half of each forget gate's bias, as MXNet's LSTMBias does, and return how many LSTMs have one."""
+    if not math.isfinite(value):
+        raise OnnxInitError(f"The forget bias must be finite, not {value}. MXNet's default is 1.")
+    biases = {each.stored: each for each in plan.draws if each not in plan.settled}
+    cells = [node for node in plan.prepared.analysis.graph.nodes if node.has(Trait.FORGETS)]
+    for node in (node for node in cells if origin(node.input(1)) in biases or origin(node.input(LSTM_BIAS)) in biases):
+        stored, hidden = origin(node.input(LSTM_BIAS)), node.attribute("hidden_size", 0)
+        finding = biases.get(stored) if stored else None
+        if (
+            not stored
+            or not finding
+            or stored.shape[-1] != 8 * hidden
+            or any(not each.has(Trait.FORGETS) for each in finding.readers)
+        ):
+            raise OnnxInitError(
+                f"{node.name!r} has no one chosen bias of its own for --forget-bias. Leave it out with --keep."
+            )
+        shifts = Along(np.eye(8)[2] * value, hidden)
+        plan.draws[finding], plan.reasons[finding] = (
+            Draw(lines=(Lines(Along(np.ones(8), hidden), shifts),)),
+            FORGET_REASON,
+        )
+    opened = sum(reason is FORGET_REASON for reason in plan.reasons.values())
+    if not opened and not plan.prepared.prefix:
+        raise OnnxInitError("--forget-bias needs an LSTM among the chosen layers, and there is none. Leave it out.")
+    return opened
 
 
 def checked_jitter(std: float) -> float:
@@ -135,14 +199,16 @@ def report(plan: Plan, replaced: Action | None = None) -> tuple[TensorReport, ..
     for finding in plan.prepared.analysis.findings:
         stored, verdict, draw = finding.stored, finding.verdict, plan.draws.get(finding)
         action: Action = replaced or ("drawn" if draw and draw.std and verdict.role not in _JITTERED else "reset")
+        sparse = draw.sparse if draw else None
         reason, evidence = plan.reasons.get(finding, verdict.reason), verdict.evidence
+        reason += f", {sparse.kept}:{sparse.group} sparse" if sparse and sparse.group > 1 else ""
         if refusal := plan.prepared.refusal(finding):
             action, reason = "refused", refusal
         elif finding not in plan.prepared.chosen:
             action = "kept"
             reason, evidence = ("learned, but not chosen", "user") if verdict.learned else (reason, evidence)
         fan_in, fan_out = plan.rule.fans(verdict.layout.fans) if verdict.layout else (None, None)
-        mean, std = (draw.mean, draw.std) if draw and not replaced else (None, None)
+        mean, std = plan.real(finding).moments() if draw and not replaced else (None, None)
         layer = next((node.name for node in finding.layers[:1]), None) if verdict.learned else None
         rows.append(
             TensorReport(stored.name, stored.shape, name_of(stored.data_type), stored.size, verdict.role.value, layer,
@@ -159,13 +225,13 @@ def _weight(plan: Plan, finding: Finding) -> Draw:
     if (peak := _input_peak(plan, layer)) >= PIXEL_PEAK:
         std, plan.reasons[finding] = std * 2 / peak, f"drawn smaller, since its input reaches {peak:.0f}"
     if rule.rnd_type == "orthogonal" and stored.sparse_shape is None:
-        shape, out_axis = _matrix(plan, finding)
+        shape, out_axis = plan.prepared.analysis.matrix(finding, finding.weight_use) or (stored.shape or (1,), 0)
         if math.prod(shape) > MAX_ORTHOGONAL_VALUES:
             raise OnnxInitError(
                 f"{stored.name!r} has over {MAX_ORTHOGONAL_VALUES:,} values, too many to make orthogonal. "
                 "Choose another --scheme."
             )
-        return Orthogonal(0, std, "gaussian", plan.key(finding), shape, out_axis)
+        return Orthogonal(0, std, "gaussian", plan.key(finding), shape, out_axis=out_axis)
     rnd_type = "gaussian" if rule.rnd_type == "orthogonal" else rule.rnd_type
     return Draw(0, std, rnd_type, plan.key(finding))
 
@@ -184,24 +250,3 @@ def _slope_after(layer: Node, prelu_slope: float) -> float:
     if after is None or after.has(Trait.RECTIFIES):
         return 0
     return prelu_slope if after.facts.role(1) is Role.SLOPE else after.attribute("alpha", LEAKY_RELU_ALPHA)
-
-
-def _matrix(plan: Plan, finding: Finding) -> tuple[tuple[int, ...], int]:
-    """Return the shape of one matrix of the weight as it is stored, and the axis of its outputs."""
-    analysis, stored, layout, use = plan.prepared.analysis, finding.stored, finding.verdict.layout, finding.weight_use
-    assert layout and use.end.node
-    if layout.matrix:
-        return layout.matrix, 0
-    path = use.between
-    seen = use.end.node.input(use.end.slot) if use.end.slot >= 0 else None
-    shape = analysis.shapes.nominal(seen) if seen else (layout.outputs, stored.size // layout.outputs)
-    axes = list(range(len(shape)))  # the stored axis behind each one that the layer sees
-    if math.prod(shape) != stored.size or any(node.has(Trait.TRANSPOSES) for node in path):
-        shape, axes = stored.shape or (1,), list(range(len(stored.shape)))
-        if not all(node.has(Trait.KEEPS_SHAPE, Trait.TRANSPOSES) for node in path) or not seen:
-            return shape, 0
-        for node in path:
-            axes = [axes[axis] for axis in permutation(node, len(axes))] if node.has(Trait.TRANSPOSES) else axes
-    stacked = layout.stacked if sorted(axes[: layout.stacked]) == list(range(layout.stacked)) else 0
-    codes = analysis.quantization.of_tensor.get(stored)
-    return (*shape[stacked:-1], shape[-1] * (codes.per_value if codes else 1)), axes[layout.out_axis] - stacked

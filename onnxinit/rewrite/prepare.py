@@ -9,6 +9,7 @@ from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Role
 from onnxinit.rewrite.choice import Choice
 from onnxinit.rewrite.edit import Editor
+from onnxinit.rewrite.forms import find_forms
 from onnxinit.rewrite.placeholders import adopt_fills, adopt_parameter_inputs
 from onnxinit.rewrite.rotary import rebuild_rotary_caches
 from onnxinit.storage import recipe
@@ -36,6 +37,14 @@ class Prepared:
     prefix: str = ""  # of each tensor's identity, in a model of several files
     turned: set[str] = field(default_factory=set)  # the identities that another file repeats transposed
 
+    def learned_layers(self) -> dict[Node, list[Finding]]:
+        """Each layer that has learned weights, with those."""
+        layers: dict[Node, list[Finding]] = {}
+        for finding in (each for each in self.analysis.findings if each.verdict.learned and each.verdict.role in DRAWN):
+            for node in finding.readers:
+                layers.setdefault(node, []).append(finding)
+        return dict(sorted(layers.items(), key=lambda entry: entry[0].order))
+
     def input_peak(self, codes: Codes) -> float:
         """The largest magnitude that callers feed a quantized input."""
         if codes.scales and not self.analysis.finding(codes.scales[0]).verdict.learned:
@@ -45,6 +54,18 @@ class Prepared:
     def identity(self, stored: Stored) -> Tie:
         """Tensors with one identity get one draw."""
         return self.ties.get(stored.key) or Tie(self.prefix + stored.key, False)
+
+    def rekey(self, keys: dict[Stored, str], aliases: dict[str, str]) -> None:
+        """Go by new keys, so that neither a record nor a draw tells of the old. `aliases` gathers all files' so far."""
+        aliases |= {self.prefix + stored.key: self.prefix + key for stored, key in keys.items()}
+        new = {stored.key: key for stored, key in keys.items()}
+        for tie in self.ties.values():  # The file that it names is not at hand.
+            aliases.setdefault(tie.table, f"shared{len(aliases)}")
+        self.ties = {new[key]: tie._replace(table=aliases[tie.table]) for key, tie in self.ties.items() if key in new}
+        self.forms = {new[key]: form for key, form in self.forms.items() if key in new}
+        self.turned = {aliases.get(identity, identity) for identity in self.turned}
+        for stored, key in keys.items():
+            stored.key = key
 
     def join(self, prefix: str, ties: dict[str, Tie], turned: set[str]) -> None:
         """Become one of several files. One that was stripped with the others knows its ties already."""
@@ -81,8 +102,11 @@ class Prepared:
             raise OnnxInitError(f"Cannot replace {names}: {self.refusal(first)}. {way_out}")
 
 
-def prepare(model: Model, choice: Choice, new: Container[str] = ()) -> Prepared:
-    """`new` names tensors that this command has added, which no choice leaves out."""
+def prepare(model: Model, choice: Choice, new: Container[str] = (), split: bool = True) -> Prepared:
+    """`new` names tensors that this command has added, which no choice leaves out.
+
+    Without `split`, readers that disagree about a tensor go on sharing it.
+    """
     stripped = recipe.recall(model.proto, recipe.STRIP)
     blanked, fixed = (set((stripped or {}).get(key, ())) for key in ("blanked", "fixed"))
 
@@ -104,35 +128,21 @@ def prepare(model: Model, choice: Choice, new: Container[str] = ()) -> Prepared:
     if inputs := adopt_parameter_inputs(analysis, choice.learned):
         notes.append(f"{len(inputs)} inputs were parameters, and are now stored: {some(inputs)}.")
     analysis = analyse() if notes else analysis
-    chosen = _choose(analysis, choice)
+    chosen = choose(analysis, choice)
     requantized = _follow_codes(analysis, chosen, choice)
-    touched = {finding.stored for finding in chosen}
+    touched = {finding.stored for finding in chosen if split}
     if copies := [finding for finding in analysis.findings if finding.copy_at and finding.stored in touched]:
         editor = Editor(analysis.graph)
         copied_from = {editor.split(finding): finding.stored.name for finding in copies}
         analysis = analyse()
-        chosen = _choose(analysis, choice, copied_from)
+        chosen = choose(analysis, choice, copied_from)
         requantized = _follow_codes(analysis, chosen, choice)
     chosen |= {finding for finding in analysis.findings if finding.stored.name in new} if new else set()
     left = stripped or {}
     ties = _ties(analysis) | {key: Tie(*tie) for key, tie in left.get("ties", {}).items()}
-    if stripped:  # What is left of its values would mislead.
-        found = {key: Form(**parts) for key, parts in stripped.get("forms", {}).items()}
-    else:
-        found = _forms(chosen, requantized)
+    found = find_forms(analysis, chosen, requantized, stripped)
     external, prefix = bool(left.get("external")), left.get("prefix", "")
     return Prepared(analysis, chosen, requantized, ties, bool(stripped), external, found, notes, prefix)
-
-
-def _forms(chosen: set[Finding], requantized: list[Codes]) -> dict[str, Form]:
-    found = {scale.key: Form(power_of_two=True) for scale in forms.scales_in_powers_of_two(requantized)}
-    for codes in (codes for codes in requantized if codes.is_input):
-        key = codes.scales[0].key
-        found[key] = found.get(key, PLAIN)._replace(peak=forms.coarse_peak(codes))
-    for finding in (each for each in chosen if each.verdict.role is Role.DATA and each.stored.is_float):
-        if any(not node.facts.known for node in finding.readers) and forms.is_positive(finding.stored):
-            found[finding.stored.key] = Form(positive=True)
-    return found
 
 
 def _ties(analysis: Analysis) -> dict[str, Tie]:
@@ -143,7 +153,7 @@ def _ties(analysis: Analysis) -> dict[str, Tie]:
     return find_ties(tables, weights)
 
 
-def _choose(analysis: Analysis, choice: Choice, copied_from: dict[str, str] | None = None) -> set[Finding]:
+def choose(analysis: Analysis, choice: Choice, copied_from: dict[str, str] | None = None) -> set[Finding]:
     learned = [finding for finding in analysis.findings if finding.verdict.learned]
     if not (choice.only or choice.keep or choice.op_types):
         return {finding for finding in learned if finding.verdict.role is not Role.CODING}

@@ -9,16 +9,20 @@ import ml_dtypes
 import numpy as np
 
 from onnxinit.draw.encode import Encoded
+from onnxinit.draw.patterns import Along, Lines, period_for
 from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.stored import Stored
-from onnxinit.rewrite.plan import Plan
+from onnxinit.rewrite.plan import ChannelScales, Plan
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.storage.sources import InMemory
 from onnxinit.structure.codes import Codes, is_one_sided
+from onnxinit.structure.real import Real, unpacked
+from onnxinit.verdicts.findings import Finding
 
 # How far a channel's scale may be from its tensor's. Compilers merge equal ones, and then time another kernel.
 CHANNEL_SPREAD = 1 / 128
+SMALLEST_CHANNEL = 1e-3  # of the largest, so that no scale underflows
 TYPE_SPREAD = 0.75  # of a coarse type's spacing, which is enough to reach the neighbouring values
 
 
@@ -48,7 +52,7 @@ class Scaler:
         `ranges` has the largest magnitude that each quantized activation must hold.
         """
         steps: dict[Codes, float] = {}
-        patterns: dict[Codes, tuple[int, str]] = {}  # the size and the key of each weight's varying scale
+        patterns: dict[Codes, tuple[int, Draw]] = {}  # the size of each weight's scale, and how that varies
         for group in _sharing_scales(self.prepared.requantized):
             first, scales = group[0], list(dict.fromkeys(scale for codes in group for scale in codes.scales))
             unit = math.prod(steps.get(each) or self._value(each.scales[0]) for each in first.factors if each.scales)
@@ -61,11 +65,11 @@ class Scaler:
                 value = unit * (1 if is_bias else max(self._step(codes, ranges) for codes in group))
                 value = self._rounded(value, self._outermost(scales[0])) if scales else value
             # A bias's scale is a product, channel by channel, so it repeats its weight's pattern.
-            size, key = patterns.get(first.factors[1], (0, "")) if is_bias else self._pattern(first)
+            size, pattern = patterns.get(first.factors[1], (0, Draw())) if is_bias else self._pattern(first)
             for scale in set(scales) & self.free:
-                self._set_scale(scale, Draw(value, key=key if scale.size == size and not kept else ""))
+                self._set_scale(scale, replace(pattern if scale.size == size and not kept else Draw(), mean=value))
             steps |= dict.fromkeys(group, value if is_bias else value / unit)
-            patterns |= dict.fromkeys(group, (size, key))
+            patterns |= dict.fromkeys(group, (size, pattern))
         self._convert_kept_biases(steps)
         return steps
 
@@ -74,17 +78,19 @@ class Scaler:
         for point in set(codes.zero_points) - self.free:
             bits, values = _zero_point_bits(codes, point), point.read()
             if bits < point.bits:
-                values = (values[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1).ravel()
+                values = unpacked(values, bits)
                 values = values[(values != 0) | (np.arange(len(values)) % (8 // bits) == 0)]
             if (values.astype(np.float64) != codes.grid.middle).any():
                 raise _shared(codes, point)
 
-    def _pattern(self, codes: Codes) -> tuple[int, str]:
+    def _pattern(self, codes: Codes) -> tuple[int, Draw]:
         """A fill must stay exact, so only a drawn tensor's scales vary."""
-        draw = self.plan.draws.get(self.analysis.finding(codes.tensor)) if codes.tensor else None
-        if not draw or not draw.std or not codes.scales or codes.scales[0].size == 1:
-            return 0, ""
-        return codes.scales[0].size, f"{draw.key}/scales"
+        finding = self.analysis.finding(codes.tensor) if codes.tensor else None
+        draw, size = self.plan.draws.get(finding) if finding else None, codes.scales[0].size if codes.scales else 1
+        if not finding or not draw or not draw.std or size == 1:
+            return 0, Draw()
+        lines = (Lines(scales.of_scales),) if (scales := self.plan.channel_scales.get(finding)) else ()
+        return size, Draw(key=f"{draw.key}/scales", period=period_for(size, 4) if draw.period else 0, lines=lines)
 
     def _convert_kept_biases(self, steps: Mapping[Codes, float]) -> None:
         for codes, old_scale, old_values in self._kept_biases:
@@ -137,6 +143,27 @@ class Scaler:
         draw = self.plan.draws[self.analysis.finding(codes.tensor)]
         step = (grid.reach(draw) or 1) / grid.top
         return step if draw.std else 2.0 ** math.ceil(math.log2(step))  # so that a scale of 1 is exactly 1
+
+
+def channel_scales(plan: Plan, finding: Finding, lines: Lines) -> ChannelScales | None:
+    """The part of these gains that a quantized weight's scales can carry, if it has some for each channel."""
+    analysis, std = plan.prepared.analysis, plan.draws[finding].std
+    codes, channels = analysis.quantization.of_tensor.get(finding.stored), len(lines.gains.values)
+    if not codes or not codes.scales or not std or channels == 1:
+        return None
+    scale = codes.scales[0]
+    owner = analysis.finding(scale)
+    if scale.bits < 16 or plan.prepared.form(scale).power_of_two or analysis.codes_of(owner) != [codes]:
+        return None
+    is_first_axis = lines.gains.stride * channels == Real.of(finding.stored, analysis.quantization).size
+    is_last_axis = lines.gains.stride == 1 and scale.shape[-1:] == (channels,)
+    if owner not in plan.prepared.chosen or scale.size % channels or not (is_first_axis or is_last_axis):
+        return None
+    if is_first_axis and len(scale.shape) > 1 and scale.shape[0] != channels:
+        return None
+    sizes = lines.sizes(std) / std
+    sizes = np.maximum(sizes, SMALLEST_CHANNEL * sizes.max() or 1)
+    return ChannelScales(Along(sizes, lines.gains.stride), Along(sizes, 1 if is_last_axis else scale.size // channels))
 
 
 def reset_zero_points(prepared: Prepared) -> None:

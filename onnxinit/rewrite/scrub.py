@@ -19,7 +19,7 @@ _PRIVATE = re.compile(
 
 def scrub(model: ModelProto) -> Scrubbed:
     removed, remaining = 0, Counter[str]()
-    for kind, part in _parts(model):
+    for kind, part in parts(model):
         if _is_private(part.doc_string):
             part.ClearField("doc_string")
             removed += 1
@@ -48,7 +48,7 @@ def _is_private(text: str | bytes) -> bool:
     return bool(text) and bool(_PRIVATE.search(text if isinstance(text, str) else text.decode("latin-1")))
 
 
-def _parts(model: ModelProto) -> Iterator[tuple[str, Any]]:
+def parts(model: ModelProto) -> Iterator[tuple[str, Any]]:
     yield "model", model
     yield from (("tensor", tensor) for tensor in tensors(model))
     for body, attributes in bodies(model):

@@ -10,18 +10,18 @@ from onnxinit.draw.values import Draw
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
 from onnxinit.rewrite.fill import reset_counts
+from onnxinit.rewrite.forms import input_stride
 from onnxinit.rewrite.masks import Masked, mask_depth
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.rewrite.scales import reset_zero_points
 from onnxinit.storage import recipe
-from onnxinit.storage.load import WEIGHTLESS
+from onnxinit.storage.load import SPARSE, WEIGHTLESS
 from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
 from onnxinit.storage.sources import InMemory
 from onnxinit.storage.tensors import tensors
 from onnxinit.structure.codes import Codes
 from onnxinit.verdicts.findings import NEUTRAL
 
-SPARSE = "SPARSE_2_4"  # Polygraphy's note that two of every four values were zero
 _TENSOR_MARK = re.compile(rf" ?{WEIGHTLESS}(/\w*)?$")
 _MODEL_MARK = re.compile(rf"(-?{WEIGHTLESS})+$")
 
@@ -40,7 +40,8 @@ def strip(prepared: Prepared) -> None:
         if role in (Role.VOCABULARY, Role.GROUPS):
             blanked.append(stored.key)
         elif isinstance(stored.proto, TensorProto) and stored.shape and not depth:
-            _mark(stored.proto)
+            sparse = prepared.form(stored).sparse
+            _mark(stored.proto, bool(sparse) and sparse == (2, 4, input_stride(prepared.analysis, finding)))
         else:  # An attribute has no place for the mark, and Polygraphy fails on a marked scalar.
             value = 1 if role is Role.CODING else NEUTRAL.get(role, DEFAULT_SLOPE if role is Role.SLOPE else 0)
             neutral = Encoded(Draw(value), stored.size, stored.dtype, stored.bits)
@@ -63,19 +64,15 @@ def is_marked(model: Model) -> bool:
     return bool(model.absent_bytes) or WEIGHTLESS in str(model.proto.doc_string)
 
 
-def unmark(model: Model) -> int:
-    """Take the marks off, and return how many tensors were marked as 2:4 sparse."""
+def unmark(model: Model) -> None:
     recipe.forget(model.proto, recipe.STRIP)
     parts: list[tuple[ModelProto | TensorProto, re.Pattern[str]]] = [(model.proto, _MODEL_MARK)]
     parts += ((tensor, _TENSOR_MARK) for tensor in tensors(model.proto))
-    sparse = 0
     for part, mark in parts:
         if isinstance(part.doc_string, str) and WEIGHTLESS in part.doc_string:
-            sparse += part.doc_string.endswith(SPARSE)
             part.doc_string = mark.sub("", part.doc_string)
             if not part.doc_string:
                 part.ClearField("doc_string")
-    return sparse
 
 
 def _stays(codes: Codes, point: Stored) -> bool:
@@ -83,9 +80,9 @@ def _stays(codes: Codes, point: Stored) -> bool:
     return not codes.tensor or point.size == 1
 
 
-def _mark(tensor: TensorProto) -> None:
+def _mark(tensor: TensorProto, is_sparse: bool) -> None:
     """Polygraphy splits the doc_string at its only slash, so one that has a slash of its own is lost."""
     clear(tensor)
     tensor.raw_data = b""
     own = tensor.doc_string if isinstance(tensor.doc_string, str) and "/" not in tensor.doc_string else ""
-    tensor.doc_string = f"{own} {WEIGHTLESS}/".lstrip()
+    tensor.doc_string = f"{own} {WEIGHTLESS}/{SPARSE * is_sparse}".lstrip()

@@ -88,13 +88,7 @@ class Runner:
         return self._session
 
     def run(self, feeds: Feeds, is_retry: bool = False) -> Outputs:
-        """Floats are cast to this model's types, so that a float16 copy takes its source's inputs."""
-        types = {info.name: info.type.tensor_type.elem_type for info in self.model.proto.graph.input}
-        cast = dict(feeds)
-        for name, value in feeds.items():
-            if isinstance(value, np.ndarray) and "float" in value.dtype.name and types.get(name):
-                cast[name] = value.astype(dtype_of(types[name]), copy=False)
-        return self.session.run(cast, is_retry, self.bench.may_never_stop)
+        return self.session.run(as_inputs_of(self.model, feeds), is_retry, self.bench.may_never_stop)
 
     def attempt(self, feeds: Feeds, is_retry: bool = False) -> Outputs | None:
         """Return the outputs, if it runs and they are finite."""
@@ -106,3 +100,13 @@ class Runner:
     def close(self) -> None:
         self._session = None
         self._stack.close()
+
+
+def as_inputs_of(model: Model, feeds: Feeds) -> Feeds:
+    """Floats are cast to this model's types, so that a float16 copy takes its source's inputs."""
+    types = {info.name: info.type.tensor_type.elem_type for info in model.proto.graph.input}
+    cast = dict(feeds)
+    for name, value in feeds.items():
+        if isinstance(value, np.ndarray) and "float" in value.dtype.name and types.get(name):
+            cast[name] = value.astype(dtype_of(types[name]), copy=False)
+    return cast

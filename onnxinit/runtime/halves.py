@@ -36,7 +36,7 @@ class _HalfProbe(Probe):
         self.report(node.output, self.op(into, "ReduceMax", self.flat(into, sizes)), node)
         if node.output not in self.overflowing:
             return raw
-        limit = self.op(into, "Reshape", self.constant((HALF_LIMIT,)), self.constant((), np.int64))
+        limit = self.scalar(into, self.constant((HALF_LIMIT,)))
         fits = self.op(into, "Cast", self.op(into, "Less", sizes, limit), to=TensorProto.FLOAT)
         return self.op(into, "Div", raw, fits)
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxinit.errors import CannotRunError
 from onnxinit.graph import walks
+from onnxinit.graph.index import index
 from onnxinit.graph.nodes import Graph, Value, origin
 from onnxinit.ops.facts import Trait
 from onnxinit.runtime import outputs as measure
@@ -12,6 +13,7 @@ from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.halves import first_overflow
 from onnxinit.runtime.signal import EXPLODED_RMS, VANISHED_RMS, advice_for
 from onnxinit.runtime.verify import Run, failure
+from onnxinit.storage.model import Model
 
 INDEPENDENT = 1e-3  # outputs that move less than this between two unrelated inputs ignore them
 UNIT_CONSTANT = 4  # A larger stored number on the way to an output gives it units, such as pixels.
@@ -27,10 +29,19 @@ def half_overflow(feeder: Feeder, run: Run) -> str | None:
     return where and f"the activations leave float16's range at {where!r}, which spoils the outputs on a GPU"
 
 
-def judge_health(subject: Runner, feeder: Feeder, run: Run) -> None:
-    graph, advice = feeder.graph, advice_for(feeder.graph.model.proto)
+def judge_overflow(feeder: Feeder, run: Run, excusing: Model | None = None) -> None:
+    """An overflow fails, unless the `excusing` source has one too."""
     if problem := half_overflow(feeder, run):
-        raise failure(problem, advice or "Keep that part of the model in float32")
+        if not excusing or not (theirs := half_overflow(Feeder(index(excusing), feeder.given), run)):
+            raise failure(problem, advice_for(feeder.graph.model.proto) or "Keep that part of the model in float32")
+        run.warn(f"As in the source, {problem}." if theirs == problem else f"Here {problem}. In the source {theirs}.")
+
+
+def judge_health(subject: Runner, feeder: Feeder, run: Run, excusing: Model | None = None) -> None:
+    graph, advice = feeder.graph, advice_for(feeder.graph.model.proto)
+    judge_overflow(feeder, run, excusing)
+    if excusing:  # A stand-in's sizes are its source's.
+        return
     floats = ((value, measure.numbers(run.outputs.get(value.name))) for value in graph.main.outputs)
     sizes = {value: measure.rms(values) for value, values in floats if values is not None and _is_from_layers(value)}
     if not sizes:

@@ -35,6 +35,11 @@ def _runner(bench: Bench, graph: Graph, flattener: Flattener, names: Iterable[st
     return bench.runner(model)
 
 
+def inner_values(graph: Graph, names: Iterable[str], feeds: Feeds, device: Device = CPU) -> Outputs:
+    with Bench(device) as bench:
+        return _runner(bench, graph, Flattener(graph), dict.fromkeys(names)).run(feeds)
+
+
 class _Measured(Flattener):
     """Adds a node that takes the shape of each value in the main graph."""
 
@@ -104,8 +109,8 @@ def first_departure(ours: tuple[Graph, Device], theirs: tuple[Graph, Device], fe
     layers = {value.name: node for node, value in outputs if value and value.name in shared}
     found = []
     for graph, device in (ours, theirs) if layers else ():
-        with Bench(device) as bench, suppress(CannotRunError):
-            found.append(_runner(bench, graph, Flattener(graph), layers).run(feeds))
+        with suppress(CannotRunError):
+            found.append(inner_values(graph, layers, feeds, device))
     for name, node in layers.items() if len(found) == 2 else ():
         if not (measure.change(found[0][name], found[1][name]) or 0) <= limit:
             return node.name

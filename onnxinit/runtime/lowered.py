@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 
 from onnxinit.graph.flat import Flattener, names
 from onnxinit.graph.nodes import Graph, Node, Value
+from onnxinit.graph.stored import Array
 from onnxinit.ops.facts import Kind, Role, Trait
 from onnxinit.ops.table import LOOKUP
 from onnxinit.structure.codes import Codes, Quantization, is_one_sided
@@ -40,6 +41,11 @@ class Lowered(Flattener):
             self._constants[values, dtype] = numpy_helper.from_array(np.array(values, dtype), self.fresh())
         return self._constants[values, dtype].name
 
+    def vector(self, values: Array) -> str:
+        name = self.fresh()
+        self._constants[name] = numpy_helper.from_array(values.astype(np.float32), name)
+        return name
+
     def build(self) -> ModelProto:
         flat = super().build()
         flat.graph.initializer.extend(self._constants.values())
@@ -48,6 +54,27 @@ class Lowered(Flattener):
     def computed(self, node: Node, raw: str, into: GraphProto) -> str:
         """Called with each node's real-valued first output. Return the name that its readers get instead."""
         return raw
+
+    def reading(self, node: Node, inputs: list[str], into: GraphProto) -> list[str]:
+        """Called with each node's inputs. Return those that it gets instead."""
+        return inputs
+
+    def input_of(self, node: Node, slot: int, into: GraphProto) -> str:
+        return self._widened(node.input(slot), into)
+
+    def at_zero(self, layer: Node, into: GraphProto) -> str:
+        """What a layer makes of an input of zeros."""
+        inputs, output = [self._widened(value, into) for value in layer.inputs], self.fresh()
+        slot = next(slot for slot, value in enumerate(layer.inputs) if value and not value.static)
+        inputs[slot] = self.op(into, "Sub", inputs[slot], inputs[slot])
+        self._compute(layer, into, inputs, [output], self._computes_in_float(layer))
+        return output
+
+    def _computes_in_float(self, node: Node) -> bool:
+        if not node.facts.as_float:
+            return False
+        codes = self.quantization.codes.get(node.output) if node.output and node.facts.codes_output else None
+        return _is_lowered(codes) if codes else all(map(self._is_real, node.operands()))
 
     def rewrites(self, node: Node) -> bool:
         """Whether `computed` may return another name for this node."""
@@ -59,9 +86,10 @@ class Lowered(Flattener):
             info.type.tensor_type.elem_type = TensorProto.FLOAT
 
     def node(self, node: Node, into: GraphProto) -> None:
-        inputs, outputs = [self._widened(value, into) for value in node.inputs], names(node.outputs)
+        inputs = self.reading(node, [self._widened(value, into) for value in node.inputs], into)
+        outputs = names(node.outputs)
         codes = self.quantization.codes.get(node.output) if node.output and node.facts.codes_output else None
-        lowered = node.facts.as_float and (_is_lowered(codes) if codes else all(map(self._is_real, node.operands())))
+        lowered = self._computes_in_float(node)
         fill = node.attribute("value") if node.has(Trait.FILLS) else None
         cast = fill is not None and fill.data_type in WIDENED
         rectified = lowered and codes is not None and is_one_sided(codes)
@@ -69,14 +97,14 @@ class Lowered(Flattener):
         renamed = node.output and (cast or rectified or looked_up or self.rewrites(node))
         if renamed:
             outputs[0] = self.fresh()
-        self._compute(node, into, inputs, outputs, bool(lowered))
+        self._compute(node, into, inputs, outputs, lowered)
         if not node.output:
             return
         real = inputs[0] if node.has(Trait.QUANTIZES) and not lowered else outputs[0]
         if cast:
             real = self.op(into, "Cast", real, to=TensorProto.FLOAT)
         elif looked_up:
-            real = self._decoded(into, real, *self.quantization.made_of(node.output)[0].decoders[0])
+            real = self.decoded(into, real, *self.quantization.made_of(node.output)[0].decoders[0])
         real = self.computed(node, real, into)
         if renamed:
             self.op(into, "Relu" if rectified else "Identity", real, output=node.output.name)
@@ -102,7 +130,7 @@ class Lowered(Flattener):
         made = self.quantization.made_of(value)
         return bool(made) and all(_is_lowered(codes, looked_up=not value.static) for codes in made)
 
-    def _decoded(self, into: GraphProto, name: str, decoder: Node, slot: int) -> str:
+    def decoded(self, into: GraphProto, name: str, decoder: Node, slot: int) -> str:
         """Dequantize in arithmetic, which has per-channel scales at every opset."""
         value, layout = decoder.inputs[slot], decoder.facts.layout
         by_row = layout == "conv" or (slot and decoder.attribute("transB"))
@@ -124,7 +152,7 @@ class Lowered(Flattener):
             if not value or role is Role.CODING:
                 continue
             if slot in node.facts.coded and not self._is_real(value):
-                real.append(self._decoded(into, inputs[slot], node, slot))
+                real.append(self.decoded(into, inputs[slot], node, slot))
             elif role is Role.BIAS:
                 unit = self.op(into, "Mul", inputs[1], inputs[4])
                 real.append(self.op(into, "Mul", self.op(into, "Cast", inputs[slot], to=TensorProto.FLOAT), unit))

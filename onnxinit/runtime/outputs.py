@@ -72,15 +72,18 @@ def misfits(outputs: Outputs, graph: Graph) -> Iterator[str]:
             yield f"output {value.name!r} has the shape {list(output.shape)} but is declared as {list(declared)}"
 
 
-def describe(outputs: Outputs, references: Outputs | None = None) -> tuple[OutputReport, ...]:
-    def shape(output: Any) -> tuple[int, ...]:
-        return (len(output),) if isinstance(output, list) else np.shape(output)
+def shape_of_output(output: Any) -> tuple[int, ...]:
+    return (len(output),) if isinstance(output, list) else np.shape(output)
 
+
+def describe(outputs: Outputs, references: Outputs | None = None) -> tuple[OutputReport, ...]:
     reports = []
     for name, output in outputs.items():
         values, reference = numbers(output), (references or {}).get(name)
         kind = output.dtype.name if isinstance(output, np.ndarray) else "sequence"
         std, peak = (None, None) if values is None else (float(values.std()), float(abs(values).max()))
-        old_shape = None if reference is None else shape(reference)
-        reports.append(OutputReport(name, kind, shape(output), std, peak, old_shape, change(output, reference)))
+        old_shape = None if reference is None else shape_of_output(reference)
+        reports.append(
+            OutputReport(name, kind, shape_of_output(output), std, peak, old_shape, change(output, reference))
+        )
     return tuple(reports)

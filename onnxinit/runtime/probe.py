@@ -1,5 +1,6 @@
 """Measure activations inside the graph, so that one run yields a few numbers a layer and holds no more."""
 
+import math
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -8,17 +9,20 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from onnxinit.errors import CannotRunError
 from onnxinit.graph.nodes import Graph, Node, Scope
+from onnxinit.graph.stored import Array
 from onnxinit.ops.facts import Trait
 from onnxinit.runtime.budgets import open_loops
 from onnxinit.runtime.child import OutOfTimeError
 from onnxinit.runtime.devices import Device
 from onnxinit.runtime.feeds import LARGE_IMAGES, Feeder, Feeds, Guess
 from onnxinit.runtime.lowered import Lowered
+from onnxinit.runtime.outputs import not_finite
 from onnxinit.runtime.session import session_for
 from onnxinit.storage.tensors import dtype_of
 from onnxinit.structure.codes import Quantization
 
-NOT_REACHED = -1.0  # no statistic is negative
+NOT_REACHED = -math.inf
+AXES_AS_INPUT = 18  # the opset from which ReduceMax and ReduceMean take them so
 FITTING_SEED = 100  # for inputs that something is fitted to, so that `signal` and `verify` then judge on others
 _ENTERED = (Trait.BRANCHES, Trait.LOOPS, Trait.SCANS)
 
@@ -32,11 +36,18 @@ class Probe(Lowered):
         super().__init__(graph, quantization)
         self._reports: dict[Scope, dict[Hashable, str]] = {}
         self._graphs: dict[Scope, GraphProto] = {}
+        self._sizes: dict[Hashable, int] = {}
         # Of the run that `measure` made:
         self.provider, self.feeds, self.outputs = "", Feeds(), dict[str, Any]()
+        self.guess = Guess(0)
         self.device_nodes: int | None = None
 
     def measure(self, feeder: Feeder, guesses: Iterable[Guess], device: Device) -> dict[Hashable, float]:
+        """For reports of one number each."""
+        found = self.measure_vectors(feeder, guesses, device)
+        return {key: float(values[0]) for key, values in found.items()}
+
+    def measure_vectors(self, feeder: Feeder, guesses: Iterable[Guess], device: Device) -> dict[Hashable, Array]:
         flat, problems = self.build(), list[CannotRunError]()
         reports = self._reports[self.graph.main]
         if not reports:
@@ -57,16 +68,36 @@ class Probe(Lowered):
                     if isinstance(problem, OutOfTimeError) and may_never_stop:
                         break
                     continue
-                found = self.outputs.pop(joined)
-                return {key: value for key, value in zip(reports, found.tolist(), strict=True) if not value < 0}
+                ends = np.cumsum([self._sizes[key] for key in reports])
+                found, self.guess = zip(reports, np.split(self.outputs.pop(joined), ends[:-1]), strict=True), guess
+                return {key: values for key, values in found if values[0] != NOT_REACHED}
         raise CannotRunError(f"{problems[0]}. {feeder.advice()}")
 
-    def report(self, key: Hashable, statistic: str, node: Node) -> None:
-        """The statistic has the shape [1]."""
-        self._reports[node.scope][key] = statistic
+    def report(self, key: Hashable, statistic: str, node: Node, size: int = 1) -> None:
+        """The statistic is a vector of that size, and in a loop of size 1."""
+        self._reports[node.scope][key], self._sizes[key] = statistic, size
+
+    @property
+    def is_finite(self) -> bool:
+        return not not_finite(self.outputs)
+
+    def reshaped(self, into: GraphProto, name: str, shape: tuple[int, ...]) -> str:
+        return self.op(into, "Reshape", name, self.constant(shape, np.int64))
+
+    def scalar(self, into: GraphProto, name: str) -> str:
+        return self.reshaped(into, name, ())
+
+    def reduced(self, into: GraphProto, op: str, name: str, axes: tuple[int, ...], keepdims: int = 0) -> str:
+        if self.graph.opsets[""] >= AXES_AS_INPUT:
+            return self.op(into, op, name, self.constant(axes, np.int64), keepdims=keepdims)
+        return self.op(into, op, name, axes=axes, keepdims=keepdims)
+
+    def mean_square(self, into: GraphProto, name: str) -> str:
+        flat = self.flat(into, name)
+        return self.op(into, "ReduceMean", self.op(into, "Mul", flat, flat))
 
     def flat(self, into: GraphProto, name: str) -> str:
-        return self.op(into, "Reshape", name, self.constant((-1,), np.int64))
+        return self.reshaped(into, name, (-1,))
 
     def scope(self, scope: Scope, into: GraphProto) -> None:
         self._reports[scope], self._graphs[scope] = {}, into
@@ -79,16 +110,16 @@ class Probe(Lowered):
             proto.output.extend([""] * (len(bodies[0].outputs) - node.has(Trait.LOOPS) - len(outputs)))
         for key in [key for body in bodies for key in self._reports[body]]:
             for body in bodies:
-                graph, missing = self._graphs[body], self.constant((NOT_REACHED,), dtype_of(self.statistic_type))
+                graph, size = self._graphs[body], self._sizes[key]
+                missing = self.constant((NOT_REACHED,) * size, dtype_of(self.statistic_type))
                 result = self.op(graph, "Identity", self._reports[body].get(key, missing))
-                graph.output.append(helper.make_tensor_value_info(result, self.statistic_type, [1]))
+                graph.output.append(helper.make_tensor_value_info(result, self.statistic_type, [size]))
             proto.output.append(name := self.fresh())
             for attribute in proto.attribute:
                 if attribute.name in ("scan_output_axes", "scan_output_directions"):
                     attribute.ints.append(0)
-            self.report(
-                key, name if node.has(Trait.BRANCHES) else self.op(into, "ReduceMax", self.flat(into, name)), node
-            )
+            name = name if node.has(Trait.BRANCHES) else self.op(into, "ReduceMax", self.flat(into, name))
+            self.report(key, name, node, self._sizes[key])
         return proto
 
 

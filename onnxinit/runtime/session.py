@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -88,12 +89,8 @@ class Session:
     def _open(self) -> Worker:
         if self._worker and self._worker.is_alive:
             return self._worker
-        device = self.device
-        chain = [] if device.is_cpu else [device, *(Device(name, device.number) for name in device.provider.backed_by)]
-        providers = [(each.provider.stem or each.name, each.number, dict(each.provider.options)) for each in chain]
-        arguments = (self._key, self._source, self._folder, providers, device.provider.is_nvidia, self._light)
-        with _translated():
-            self.provider, placed = worker().call(self.budgets.opening, "open", *arguments)
+        device, providers = self.device, self._providers()
+        self.provider, placed = self._call_open()
         self._worker = worker()
         if providers and self.provider.lower() != f"{providers[0][0]}executionprovider":
             self.close()
@@ -102,6 +99,29 @@ class Session:
             self.cpu_nodes = tuple(node for provider, node in placed if provider == CPU_PROVIDER)
             self.device_nodes = sum(provider == self.provider for provider, _ in placed)
         return self._worker
+
+    def _providers(self) -> list[tuple[str, int, dict[str, str]]]:
+        device = self.device
+        chain = [] if device.is_cpu else [device, *(Device(name, device.number) for name in device.provider.backed_by)]
+        return [(each.provider.stem or each.name, each.number, dict(each.provider.options)) for each in chain]
+
+    def _call_open(self, save_as: str | None = None) -> Any:
+        model = (self._key, self._source, self._folder, self._providers(), self.device.provider.is_nvidia, self._light)
+        with _translated():
+            return worker().call(self.budgets.opening, "open", *model, save_as)
+
+    def save_optimized(self, path: Path) -> None:
+        """Write the graph that the runtime makes of the model. That closes the session."""
+        self.close()
+        self._worker = worker()
+        self._call_open(str(path))
+        self.close()
+
+    def time(self, feeds: Mapping[str, Any]) -> float:
+        """The seconds that one run takes in the worker, without the transfer of its inputs and outputs."""
+        given = {name: _packed(value) for name, value in feeds.items()}
+        with _translated():
+            return float(self._open().call(self.budgets.running(False, False), "time", self._key, given))
 
     def run(self, feeds: Mapping[str, Any], is_retry: bool = False, may_never_stop: bool = False) -> dict[str, Any]:
         """`is_retry` says that the inputs are a further guess, which must stay cheap."""

@@ -22,7 +22,6 @@ from onnxinit.structure.codes import Quantization, is_one_sided
 
 EXPLODED_RMS, VANISHED_RMS = 1e2, 1e-3
 HALF_MAX, SINGLE_MAX = (float(np.finfo(dtype).max) for dtype in (np.float16, np.float32))
-AXES_AS_INPUT = 18  # the opset from which ReduceMax takes them so
 
 
 class _SignalProbe(Probe):
@@ -69,13 +68,10 @@ class _SignalProbe(Probe):
     def _alive(self, into: GraphProto, name: str, value: Value) -> str:
         """The share of channels that are not zero throughout."""
         (axis, size), codes = self.channels[value], self.quantization.codes.get(value)
+        assert size
         shape, axes = ((-1, size), (0,)) if axis == -1 else ((0, size, -1), (0, 2))
         sizes = self.op(into, "Relu" if codes and is_one_sided(codes) else "Abs", name)
-        sizes = self.op(into, "Reshape", sizes, self.constant(shape, np.int64))
-        if self.graph.opsets[""] >= AXES_AS_INPUT:
-            peaks = self.op(into, "ReduceMax", sizes, self.constant(axes, np.int64), keepdims=0)
-        else:
-            peaks = self.op(into, "ReduceMax", sizes, axes=axes, keepdims=0)
+        peaks = self.reduced(into, "ReduceMax", self.reshaped(into, sizes, shape), axes)
         alive = self.op(into, "Cast", self.op(into, "Cast", peaks, to=TensorProto.BOOL), to=self.statistic_type)
         return self.op(into, "ReduceMean", alive)
 
@@ -84,7 +80,11 @@ def advice_for(proto: ModelProto) -> str | None:
     """Calibration helps only fresh weights that have not had it. A trained model would lose its training."""
     with suppress(OnnxInitError):  # A recipe that cannot be read only costs the advice.
         if made := recipe.recall(proto, recipe.REINIT):
-            return None if made.get("calibrate") else "`reinit --calibrate` scales each layer to fit"
+            return (
+                None
+                if made.get("calibrate") or made.get("like_source")
+                else "`reinit --calibrate` scales each layer to fit"
+            )
         if (swap := recipe.recall(proto, recipe.PRELU)) and swap.get("slope"):
             return "`relu-to-prelu --slope 0` keeps a trained model's function"
     return None

@@ -13,6 +13,7 @@ import queue
 import re
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,22 @@ class Runtime:
         return stem in self.built_in or bool(importlib.util.find_spec(f"onnxruntime_ep_{stem}")), list(self.built_in)
 
     def open(
-        self, key: int, model: str | bytes, folder: str | None, providers: Providers, is_nvidia: bool, light: bool
+        self,
+        key: int,
+        model: str | bytes,
+        folder: str | None,
+        providers: Providers,
+        is_nvidia: bool,
+        light: bool,
+        save_as: str | None,
     ) -> tuple[str, list[tuple[str, str]]]:
         """Return the first provider that loaded, and each node with the provider that took it."""
         options = self._options(light, bool(providers))
         if folder and isinstance(model, bytes):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", ".")
+        if save_as:
+            options.optimized_model_filepath = save_as
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "data")
         if is_nvidia and not self.has_nvidia_libraries:
             self.ort.preload_dlls()
             self.has_nvidia_libraries = True
@@ -114,6 +125,11 @@ class Runtime:
             )
             for name, value in zip(names, session.run_with_ort_values(names, given), strict=True)
         }
+
+    def time(self, key: int, feeds: dict[str, Any]) -> float:
+        start = time.perf_counter()
+        self.run(key, feeds)
+        return time.perf_counter() - start
 
     def _wrapped(self, value: Any) -> Any:
         import numpy as np

@@ -18,6 +18,7 @@ from onnxinit.storage.tensors import bits_of, dtype_of, nbytes_of, sparse_indice
 ModelLike = str | os.PathLike[str] | ModelProto
 
 WEIGHTLESS = "TRT_WEIGHTLESS"  # Polygraphy's mark, in the doc_string of a tensor without values
+SPARSE = "SPARSE_2_4"  # after that mark, if two of every four values were zero
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit on a message
 LFS_POINTER = b"version https://git-lfs"
 MAX_POINTER_BYTES = 1024  # by its specification

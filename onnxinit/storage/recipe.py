@@ -9,7 +9,7 @@ from onnxinit import __version__
 from onnxinit.errors import OnnxInitError
 
 FORMAT = 1
-REINIT, PRELU, STRIP = "onnxinit.reinit", "onnxinit.prelu", "onnxinit.strip"
+REINIT, PRELU, STRIP, REFIT = "onnxinit.reinit", "onnxinit.prelu", "onnxinit.strip", "onnxinit.refit"
 
 
 def record(proto: ModelProto, key: str, **recipe: Any) -> None:
@@ -34,6 +34,12 @@ def recall(proto: ModelProto, key: str) -> dict[str, Any] | None:
     if newer:
         raise OnnxInitError(f"The metadata entry {key!r} has format {recipe['format']}. Upgrade onnxinit to read it.")
     return recipe
+
+
+def history(proto: ModelProto) -> list[dict[str, Any]]:
+    """The runs of `reinit` whose values it still holds, oldest first."""
+    last = recall(proto, REINIT)
+    return [*last.pop("earlier", ()), last] if last else []
 
 
 def is_fresh(proto: ModelProto) -> bool:

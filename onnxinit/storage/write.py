@@ -45,7 +45,7 @@ def write(model: Model, path: Path, name_data: Callable[[], str], external: bool
     pieces = [text.serialize(path, proto)] if is_text else wire.splice(proto.SerializeToString(), inline, _nbytes)
     for piece in pieces:
         layout.append((_end(layout), InMemory(piece) if isinstance(piece, bytes) else piece))
-    _stream({path: layout, path.with_name(data_name()): data} if data else {path: layout}, progress)
+    stream({path: layout, path.with_name(data_name()): data} if data else {path: layout}, progress)
 
 
 def _nbytes(source: Source) -> int:
@@ -76,7 +76,7 @@ def point_at_files(model: Model, scratch: Path) -> Path:
     if len(ranges) < len(linked) or not all(paths.is_utf8(path.name) for path in {span.path for span in ranges}):
         spill, layout = scratch / "values", Layout()
         ranges = [FileRange(spill, _append(layout, source), source.nbytes) for _, source in linked]
-        _stream({spill: layout}, None)
+        stream({spill: layout}, None)
     real = {path: path.resolve() for path in {span.path for span in ranges}}
     folder = Path(os.path.commonpath([path.parent for path in real.values()] or [scratch]))
     locations = {path: resolved.relative_to(folder).as_posix() for path, resolved in real.items()}
@@ -102,7 +102,7 @@ def _point(tensor: TensorProto, location: str, offset_bytes: int, nbytes: int) -
         tensor.external_data.add(key=key, value=str(value))
 
 
-def _stream(files: dict[Path, Layout], progress: Progress | None) -> None:
+def stream(files: dict[Path, Layout], progress: Progress | None) -> None:
     total, folder = sum(map(_end, files.values())), next(iter(files)).parent
     if total > (free := shutil.disk_usage(folder).free):
         raise OnnxInitError(

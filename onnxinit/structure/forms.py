@@ -23,6 +23,9 @@ class Form(NamedTuple):
     positive: bool = False
     power_of_two: bool = False  # of a scale
     peak: float | None = None  # of a quantized input's scale: the largest magnitude that callers feed
+    sparse: tuple[int, int, int] | None = None  # N, M, and how far apart the values of a group lie
+    padding_rows: tuple[int, ...] = ()
+    row_values: int = 0  # if it has those
 
     def recorded(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value}

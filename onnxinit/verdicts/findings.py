@@ -9,11 +9,12 @@ from onnxinit.graph import walks
 from onnxinit.graph.attributes import role_of
 from onnxinit.graph.index import index
 from onnxinit.graph.nodes import Graph, Holding, Node
-from onnxinit.graph.shapes import Shapes
+from onnxinit.graph.shapes import Shapes, permutation
 from onnxinit.graph.stored import Stored
-from onnxinit.ops.facts import DRAWN, Kind, Role
+from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
 from onnxinit.storage.model import Model
 from onnxinit.structure.codes import Codes, Quantization, is_one_sided
+from onnxinit.structure.layouts import Layout, layout
 from onnxinit.verdicts.policy import Policy, Stated, Verdict
 from onnxinit.verdicts.uses import ONES, ZEROS, Use, find_uses
 
@@ -75,6 +76,31 @@ class Analysis:
 
     def finding(self, stored: Stored) -> Finding:
         return self._found[stored][0]
+
+    def layout(self, use: Use) -> Layout | None:
+        node = use.end.node
+        seen = node.input(use.end.slot) if node and use.end.slot >= 0 else None
+        return layout(node, use.end.slot, self.shapes.nominal(seen), self.shapes) if node and seen else None
+
+    def matrix(self, finding: Finding, use: Use) -> tuple[tuple[int, ...], int] | None:
+        """The shape of one matrix of a weight as it is stored, and the axis of its outputs, if that can be followed."""
+        stored, found = finding.stored, self.layout(use) or finding.verdict.layout
+        if not found or not use.end.node:
+            return None
+        if found.matrix:
+            return found.matrix, 0
+        path, seen = use.between, use.end.node.input(use.end.slot) if use.end.slot >= 0 else None
+        shape = self.shapes.nominal(seen) if seen else (found.outputs, stored.size // found.outputs)
+        axes = list(range(len(shape)))  # the stored axis behind each one that the layer sees
+        if math.prod(shape) != stored.size or any(node.has(Trait.TRANSPOSES) for node in path):
+            shape, axes = stored.shape, list(range(len(stored.shape)))
+            if not all(node.has(Trait.KEEPS_SHAPE, Trait.TRANSPOSES) for node in path) or not seen:
+                return None
+            for node in path:
+                axes = [axes[axis] for axis in permutation(node, len(axes))] if node.has(Trait.TRANSPOSES) else axes
+        stacked = found.stacked if sorted(axes[: found.stacked]) == list(range(found.stacked)) else 0
+        codes = self.quantization.of_tensor.get(stored)
+        return (*shape[stacked:-1], shape[-1] * (codes.per_value if codes else 1)), axes[found.out_axis] - stacked
 
     def codes_of(self, finding: Finding) -> list[Codes]:
         """The quantized tensors that a scale or a zero point belongs to."""

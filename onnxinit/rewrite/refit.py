@@ -1,0 +1,83 @@
+"""Take a model's learned values out by name, and put such values back in."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxinit.errors import OnnxInitError, some
+from onnxinit.graph.nodes import Graph
+from onnxinit.graph.stored import PLAIN_ATTRIBUTES, Stored, is_float
+from onnxinit.storage.sources import Source, whole
+from onnxinit.storage.tensors import bits_of, dtype_of, name_of
+from onnxinit.storage.weights import Weight
+
+NAMES_LISTED = 10
+
+
+def weights_of(tensors: Iterable[Stored]) -> dict[str, Weight]:
+    """They go on holding the present values, whatever becomes of the tensors."""
+    return {
+        each.key: Weight(each.data_type, each.shape, each.source)
+        if each.source
+        else Weight.of(each.read().reshape(each.shape))
+        for each in tensors
+    }
+
+
+class _Cast:
+    """Floats of another width."""
+
+    def __init__(self, name: str, weight: Weight, dtype: np.dtype[np.generic]) -> None:
+        self.name, self.source, self.given, self.dtype = name, weight.source, dtype_of(weight.data_type), dtype
+        self.nbytes, self.chunk_bytes = (
+            size // self.given.itemsize * dtype.itemsize for size in (self.source.nbytes, self.source.chunk_bytes)
+        )
+
+    def chunk(self, index: int) -> bytes:
+        values = np.frombuffer(self.source.chunk(index), self.given)
+        with np.errstate(over="ignore"):
+            cast = values.astype(self.dtype)
+        if np.isfinite(cast).sum() != np.isfinite(values).sum():
+            raise OnnxInitError(f"{self.name!r} has values too large for {self.dtype.name}. Refit a wider model.")
+        return cast.tobytes()
+
+
+def find_targets(graph: Graph, weights: Mapping[str, Weight]) -> dict[str, Stored]:
+    """Return the model's tensor for each weight, or raise an error that lists all that do not fit."""
+    known = {stored.key: stored for stored, *_ in graph.holdings}
+    for node in graph.nodes if not known.keys() >= weights.keys() else ():  # A neutral attribute is not in the index.
+        for name, attribute in node.attributes.items():
+            if (key := f"{node.name}.{name}") in weights and key not in known and attribute.type in PLAIN_ATTRIBUTES:
+                known[key] = Stored(graph.model, key, attribute)
+    lacking = [name for name in weights if name not in known]
+    misfits = [
+        f"{name!r} is {_spelled(weight.data_type, weight.shape)} and must be {_spelled(stored.data_type, stored.shape)}"
+        for name, weight in weights.items()
+        if (stored := known.get(name)) and not _fits(weight, stored)
+    ]
+    if lacking or misfits:
+        more = [f"{len(misfits) - NAMES_LISTED} more do not fit"] * (len(misfits) > NAMES_LISTED)
+        problems = [f"the model has no {some(lacking, NAMES_LISTED)}"] * bool(lacking) + misfits[:NAMES_LISTED] + more
+        raise OnnxInitError(f"Cannot refit: {'; '.join(problems)}. `onnxinit inspect` lists its names and shapes.")
+    return {name: known[name] for name in weights}
+
+
+def put_back(stored: Stored, weight: Weight) -> None:
+    if stored.is_text:
+        stored.assign_text(list(TensorProto.FromString(whole(weight.source)).string_data))
+    elif stored.size:
+        source: Source = (
+            weight.source if weight.data_type == stored.data_type else _Cast(stored.key, weight, stored.dtype)
+        )
+        stored.assign(source)
+
+
+def _fits(weight: Weight, stored: Stored) -> bool:
+    """Floats under 16 bits are codes, which mean nothing without their scale."""
+    are_real = all(is_float(each) and bits_of(each) >= 16 for each in (weight.data_type, stored.data_type))
+    return weight.shape == stored.shape and (weight.data_type == stored.data_type or are_real)
+
+
+def _spelled(data_type: int, shape: tuple[int, ...]) -> str:
+    return f"{name_of(data_type)}{list(shape)}"

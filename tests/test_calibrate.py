@@ -1,0 +1,62 @@
+"""`--calibrate` on layers that are not plainly proportional to a stored weight."""
+
+import numpy as np
+import pytest
+from helpers import arrays, build, noise, rms, run
+
+import onnxinit
+
+X = {"x": noise(256, 64) * 30}
+HEAD = "(float[256,64] x) => (float[256,64] y)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "tensors"),
+    [
+        ("""r = Reshape(w, rows)  n = InstanceNormalization(r, g, zeros)  k = Reshape(n, square)
+            y = Gemm<transB=1>(x, k)""",
+         {"g": (64,), "zeros": np.zeros(64, "f"), "rows": [1, 64, 64], "square": [64, 64]}),
+        ("""m = ReduceMean<axes=[1]>(w)  c = Sub(w, m)  p = Mul(c, c)  v = ReduceMean<axes=[1]>(p)  e = Add(v, tiny)
+            s = Sqrt(e)  n = Div(c, s)  k = Mul(n, g)  y = Gemm<transB=1>(x, k)""", {"g": (64, 1), "tiny": 1e-6}),
+        ("n = ReduceL2<axes=[1]>(w)  f = Div(g, n)  k = Mul(w, f)  y = Gemm<transB=1>(x, k)", {"g": (64, 1)}),
+        ("a = MatMul(w, v)  s = MatMul(u, a)  k = Div(w, s)  y = MatMul(x, k)", {"u": (64,), "v": (64,)}),
+    ],
+    ids=["standardized", "standardized_by_hand", "weight_norm", "spectral_norm"],
+)  # fmt: skip
+def test_a_normalized_weight_is_set_through_what_it_grows_with(nodes, tensors):
+    result = onnxinit.reinit(build(f"{HEAD} {{ {nodes} }}", w=(64, 64), **tensors), calibrate=True, inputs=X)
+    assert rms(run(result.model, X)[0]) == pytest.approx(1, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "tensors", "axis"),
+    [
+        ("s, h = LSTM<hidden_size=64>(u, w, r)  y = Squeeze(h, first)", {"w": (1, 256, 64), "r": (1, 256, 64)}, 2),
+        ("a = com.microsoft.Attention<num_heads=4>(u, w, b)  y = Squeeze(a, first)", {"w": (64, 192), "b": (192,)}, 0),
+    ],
+)
+def test_a_recurrent_or_fused_layer_s_first_product_is_set_and_later_layers_allow_for_it(nodes, tensors, axis):
+    text = f"(float[256,64] x) => (float[256,8] z) {{ u = Unsqueeze(x, first)  {nodes}  z = MatMul(y, last) }}"
+    result = onnxinit.reinit(build(text, first=[0], last=(64, 8), **tensors), calibrate=True, inputs=X)
+    assert rms(np.tensordot(X["x"], arrays(result.model)["w"], (1, axis))) == pytest.approx(1, rel=0.05)
+    assert rms(run(result.model, X)[0]) == pytest.approx(1, rel=0.01)
+
+
+@pytest.mark.parametrize(("bias", "wanted"), [(0.6, 1), (5, 5.025)])
+def test_a_kept_bias_is_allowed_for(bias, wanted):
+    text = f"{HEAD} {{ g = Gemm(x, w, b)  r = Relu(g)  y = MatMul(r, v) }}"
+    model = build(text, w=(64, 64), v=(64, 64), b=noise(64) / rms(noise(64)) * np.float32(bias))
+    first, last = run(onnxinit.reinit(model, calibrate=True, keep="b", inputs=X).model, X, "g", "y")
+    assert rms(first) == pytest.approx(wanted, rel=0.02) and rms(last) == pytest.approx(1, rel=0.01)
+
+
+def test_it_departs_from_zero_biases_where_they_divide_zero_by_zero():
+    text = f"{HEAD} {{ z = Sub(x, x)  g = Gemm(z, w, b)  q = Div(g, g)  m = Mul(q, x)  y = MatMul(m, v) }}"
+    result = onnxinit.reinit(build(text, w=(64, 64), b=(64,), v=(64, 64)), calibrate=True, inputs=X)
+    assert "jitter" in result.notes[0] and rms(run(result.model, X)[0]) == pytest.approx(1, rel=0.01)
+
+
+def test_it_departs_ahead_of_an_exponential():
+    result = onnxinit.reinit(build(f"{HEAD} {{ [layer] m = MatMul(x, w)  y = Exp(m) }}", w=(64, 64)), calibrate=True)
+    assert "'layer'" in result.notes[0] and result.calibration[0].aim == 0.25
+    assert rms(run(result.model, {"x": noise(256, 64)}, "m")[0]) == pytest.approx(0.25, rel=0.05)
