@@ -20,6 +20,10 @@ def invoke(*arguments, status=0):
     return result
 
 
+def on(command, model):
+    return [command, model, *["--from", model] * (command == "refit")]
+
+
 @pytest.fixture
 def model(tmp_path):
     return save(conv_relu(), tmp_path / "m.onnx")
@@ -38,10 +42,11 @@ def test_help_has_examples_and_imports_nothing_heavy(command):
 
 @pytest.mark.parametrize("command", main.commands)
 def test_standard_output_holds_only_the_result(model, command):
-    done = cli(command, model, "--json")
+    words = on(command, model)
+    done = cli(*words, "--json")
     assert json.loads(done.stdout) and not done.stderr
-    assert not invoke(command, model, "-q").output
-    assert len(invoke(command, model, "-v").output) >= len(invoke(command, model).output) > 0
+    assert not invoke(*words, "-q").output
+    assert len(invoke(*words, "-v").output) >= len(invoke(*words).output) > 0
 
 
 def test_summary(model):
@@ -118,7 +123,7 @@ def test_a_name_that_is_not_utf8(tmp_path):
     ).SerializeToString()
     (tmp_path / "m.onnx").write_bytes(data.replace(b"NODE", b"N\xe9DE").replace(b"WGHT", b"W\xe9HT"))
     for command in main.commands:
-        assert json.loads(invoke(command, tmp_path / "m.onnx", "--json").stdout)
+        assert json.loads(invoke(*on(command, tmp_path / "m.onnx"), "--json").stdout)
 
 
 def test_plot_has_a_curve_for_each_model(tmp_path):
