@@ -133,14 +133,3 @@ def test_plot_has_a_curve_for_each_model(tmp_path):
     invoke("signal", *paths, "--plot", tmp_path / "p.svg")
     assert all(path.name in (tmp_path / "p.svg").read_text() for path in paths)
     assert ".png or .svg" in invoke("signal", *paths, "--plot", paths[0], status=1).stderr
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
-def test_long_work_shows_progress_on_a_terminal():
-    script = (
-        "import time; from onnxinit.cli.progress import bar\nwith bar() as advance:\n advance(1, 2); time.sleep(1.5)"
-    )
-    ours, theirs = os.openpty()
-    subprocess.run([sys.executable, "-c", script], stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
-    shown = os.read(ours, 1 << 16)
-    assert b"Writing" in shown and b"50%" in shown

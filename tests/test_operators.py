@@ -55,7 +55,10 @@ def choices(expression):
 def test_operator_names_stand_only_in_the_table_and_where_a_node_is_made():
     found = []
     for path in (ROOT / "onnxinit").rglob("*.py"):
-        if path.parent.name not in ("ops", "cli"):  # The command line's are words for people, such as "Relu".
+        if path.relative_to(ROOT).parts[1] not in (
+            "ops",
+            "cli",
+        ):  # The command line's are words for people, such as "Relu".
             tree = ast.parse(path.read_text(encoding="utf-8"))
             allowed = set(made_here(tree))
             for node in (node for node in ast.walk(tree) if isinstance(node, ast.Constant) and node not in allowed):

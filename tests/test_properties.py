@@ -78,8 +78,7 @@ def test_twins_agree_and_nothing_else_changes(tmp_path, seed):
 def test_bytes_do_not_depend_on_the_thread_count(tmp_path, monkeypatch, scheme):
     model, outputs = build("(float[1,1500] x) => (float[1,1500] y) { y = MatMul(x, w) }", w=(1500, 1500)), set()
     for threads in (1, 2, 7):
-        monkeypatch.setattr(write, "MAX_WORKERS", threads)
-        monkeypatch.setattr(write.os, "cpu_count", lambda: 8)
+        monkeypatch.setattr(write, "usable_cores", lambda threads=threads: threads)
         with threadpool_limits(min(threads, 2)):
             outputs.add(onnxinit.reinit(model, tmp_path / "m.onnx", scheme=scheme, verify=False).output.read_bytes())
     assert len(outputs) == 1

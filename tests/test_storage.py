@@ -161,7 +161,7 @@ def test_a_model_proto_is_returned_runnable():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak of resident memory")
 def test_memory_does_not_grow_with_the_weights(tmp_path):
     source = sparse_file_model(tmp_path / "m.onnx", 1, 12288)  # one tensor of 600 MB
-    script = """import onnxinit, os, sys; os.cpu_count = lambda: 64
+    script = """import onnxinit, os, sys; os.sched_getaffinity = lambda _: range(64)
 onnxinit.reinit(sys.argv[1], kaiming=True, verify=False)
 print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"""
     peak_kib = int(subprocess.run([sys.executable, "-c", script, source], capture_output=True, check=True).stdout)

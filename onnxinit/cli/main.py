@@ -1,5 +1,6 @@
 """The commands. Each parses, calls the library and prints; the library is imported only then."""
 
+import atexit
 import gc
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 import click
 
 import onnxinit
-from onnxinit.cli import interrupts, options, streams
+from onnxinit.cli import interrupts, options, sections, streams
 from onnxinit.errors import OnnxInitError
 
 FAILED, UNVERIFIED = 1, 3
@@ -23,6 +24,8 @@ SETTINGS = {
 
 
 class Commands(click.Group):
+    command_class = sections.Sectioned
+
     def invoke(self, ctx: click.Context) -> Any:
         """Every failure becomes one line. Under --json it is on standard output too, with any results."""
         as_json = "--json" in map(str.lower, ctx.args)
@@ -94,13 +97,13 @@ def reinit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     \b
     Examples:
       onnxinit reinit model.onnx --kaiming
-      onnxinit reinit model.onnx --rnd-type gaussian --factor-type out --magnitude 2
+      onnxinit reinit model.onnx --rnd-type gaussian --factor-type out
       onnxinit reinit model.onnx --kaiming --calibrate -o healthy.onnx
       onnxinit reinit model.onnx --only 'classifier*'
       onnxinit reinit whisper-tiny/ -o fresh/
     """
     _start_runtime(arguments)
-    with _progress(quiet) as progress:
+    with _progress(quiet, *_writing(arguments)) as progress:
         result = _call("reinit", **arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
     _exit_if_unverified(result)
@@ -120,10 +123,10 @@ def relu_to_prelu(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -
     \b
     Examples:
       onnxinit relu-to-prelu model.onnx
-      onnxinit relu-to-prelu model.onnx --slope 0    # keeps a trained model's function
+      onnxinit relu-to-prelu model.onnx --slope 0  # keeps the function
     """
     _start_runtime(arguments)
-    with _progress(quiet) as progress:
+    with _progress(quiet, *_writing(arguments)) as progress:
         result = onnxinit.relu_to_prelu(**arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
     _exit_if_unverified(result)
@@ -146,7 +149,7 @@ def strip(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
       onnxinit reinit model.stripped.onnx --kaiming
     """
     _start_runtime(arguments)
-    with _progress(quiet) as progress:
+    with _progress(quiet, *_writing(arguments)) as progress:
         result = _call("strip", **arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
     _exit_if_unverified(result)
@@ -170,7 +173,7 @@ def refit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
       onnxinit refit edited_by_vendor.onnx --from trained.onnx
     """
     _start_runtime(arguments)
-    with _progress(quiet) as progress:
+    with _progress(quiet, *_writing(arguments)) as progress:
         result = onnxinit.refit(**arguments, progress=progress)
     _print(result, as_json, quiet, verbose)
     _exit_if_unverified(result)
@@ -183,14 +186,17 @@ def refit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
 @options.tensors
 @options.printing
 def inspect(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
-    """List each stored tensor's role, fans and verdict.
+    """Say what is learned, what is kept, and why.
 
     \b
     Examples:
       onnxinit inspect model.onnx
+      onnxinit inspect model.onnx -v
       onnxinit inspect model.onnx --op-type Conv,Gemm --json
     """
-    _print(_call("inspect", **arguments), as_json, quiet, verbose)
+    with _progress(quiet, "Inspecting"):
+        result = _call("inspect", **arguments)
+    _print(result, as_json, quiet, verbose)
 
 
 @main.command()
@@ -213,7 +219,7 @@ def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     if (arguments["require_fresh"] or arguments["time"]) and not arguments["against"]:
         raise click.UsageError(f"{'--time' if arguments['time'] else '--require-fresh'} needs --against SOURCE.")
     _start_runtime(arguments)
-    with _printing_partial_results(as_json, quiet, verbose):
+    with _printing_partial_results(as_json, quiet, verbose), _progress(quiet, "Verifying"):
         result = _call("verify", **arguments)
     _print(result, as_json, quiet, verbose)
     _exit_if_unverified(result)
@@ -232,7 +238,7 @@ def signal(
     \b
     Examples:
       onnxinit signal model.reinit.onnx
-      onnxinit signal xavier.onnx kaiming.onnx calibrated.onnx --plot signal.png
+      onnxinit signal xavier.onnx kaiming.onnx --plot signal.png
     """
     _start_runtime(arguments)
     from onnxinit.cli import plots
@@ -242,7 +248,8 @@ def signal(
     results, problems = [], []
     for model in models:
         try:
-            results.append(onnxinit.signal(model, **arguments))
+            with _progress(quiet, "Measuring"):
+                results.append(onnxinit.signal(model, **arguments))
         except OnnxInitError as error:
             problems.append(str(error) if len(models) == 1 else f"{model}: {error}")
     with _printing_partial_results(as_json, quiet, verbose):
@@ -303,14 +310,18 @@ def _exit_if_unverified(result: Any) -> None:
         raise click.exceptions.Exit(UNVERIFIED)
 
 
+def _writing(arguments: dict[str, Any]) -> tuple[str, ...]:
+    return "Planning", "Writing", "Verifying" if arguments["verify"] else "Finishing"
+
+
 @contextmanager
-def _progress(quiet: bool) -> Iterator[Any]:
+def _progress(quiet: bool, *stages: str) -> Iterator[Any]:
     if quiet or not (sys.stderr and sys.stderr.isatty()):
         yield None
     else:
         from onnxinit.cli.progress import bar
 
-        with bar() as advance:
+        with bar(stages) as advance:
             yield advance
 
 
@@ -319,10 +330,12 @@ def run() -> None:
     gc.disable()  # The index of a large graph is millions of live objects, and nothing else is garbage.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin on the writer's cores.
     streams.reserve_stdout()
+    status = FAILED
+    atexit.register(lambda: os._exit(status))  # It runs last, and spares the interpreter taking itself apart.
     try:
         with interrupts.prompt():
             main()
+    except SystemExit as end:
+        status = int(end.code or 0)
     except OSError as error:  # The library explains its own, so this is one of printing.
         streams.give_up(error)
-    finally:
-        gc.freeze()  # Otherwise the interpreter walks all those objects on its way out.

@@ -4,13 +4,17 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from onnxinit.cli import completion
 from onnxinit.draw.rules import DEFAULT_SLOPE, FACTOR_TYPES, FAN_RULES, RND_TYPES, SCHEMES, spelled
 from onnxinit.errors import OnnxInitError
 from onnxinit.runtime.devices import parse_device
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _SHAPE = re.compile(r"(?:(.*)[:=])?\s*[\[(]?\s*((?:\d+(?:\s*[,xX×\s]\s*\d+)*)?)[\s,]*[\])]?", re.DOTALL)  # noqa: RUF001
@@ -27,6 +31,11 @@ class Word(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return "|".join(self.choices)
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list["CompletionItem"]:
+        from click.shell_completion import CompletionItem
+
+        return [CompletionItem(word) for word in completion.starting_with(incomplete.lower(), self.choices)]
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
         try:
@@ -93,7 +102,7 @@ def flag(*names: str, help: str) -> Callable[[Command], Command]:
 
 
 def globs(*names: str, help: str) -> Callable[[Command], Command]:
-    return click.option(*names, multiple=True, metavar="GLOB", help=help)
+    return click.option(*names, multiple=True, metavar="GLOB", shell_complete=completion.names, help=help)
 
 
 PATH = click.Path(path_type=Path, readable=False)  # The library says what is wrong with one.
@@ -117,7 +126,12 @@ choice = _group(
     globs("--only", help="Change only tensors or nodes with such names."),
     globs("--keep", help="Leave tensors or nodes with such names as they are."),
     click.option(
-        "--op-type", "op_types", multiple=True, metavar="Conv,Gemm", help="Change only layers of these types."
+        "--op-type",
+        "op_types",
+        multiple=True,
+        metavar="Conv,Gemm",
+        shell_complete=completion.op_types,
+        help="Change only layers of these types.",
     ),
 )
 tensors = _group(
@@ -126,12 +140,12 @@ tensors = _group(
     flag("--without-data", help="Do without a data file that is missing."),
 )
 running = _group(
-    click.option("--device", default="auto", metavar="NAME[:N]", callback=_device,
+    click.option("--device", default="auto", metavar="NAME[:N]", callback=_device, shell_complete=completion.devices,
                  help="auto, cpu, or any installed provider: cuda, tensorrt, webgpu..."),
     click.option("--input-shape", "input_shapes", multiple=True, metavar="x:1,3,224,224", callback=_shapes,
-                 help="The shape of a made-up input."),
+                 shell_complete=completion.input_shapes, help="The shape of a made-up input."),
     click.option("--input", "inputs", multiple=True, metavar="x=data.npy|sr=16000|all.npz", callback=_inputs,
-                 help="A real input, or a test_data_set folder."),
+                 type=click.Path(readable=False), help="A real input, or a test_data_set folder."),
 )  # fmt: skip
 writing = _group(
     click.option(
@@ -151,5 +165,5 @@ external_data = flag("--external-data", help="Put the weights in FILE.data.")
 printing = _group(
     flag("--json", "as_json", help="Print the result as JSON."),
     flag("-q", "--quiet", help="Print only errors."),
-    flag("-v", "--verbose", help="Print a row for each item."),
+    flag("-v", "--verbose", help="Print a row for every item."),
 )

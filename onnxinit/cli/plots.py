@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from onnxinit.cli.text import plain
+from onnxinit.cli.text import plain, shortened
 from onnxinit.errors import OnnxInitError
 from onnxinit.records import Signal
 from onnxinit.runtime.given import Inputs, input_files
@@ -17,6 +18,7 @@ from onnxinit.storage.paths import require_replaceable
 from onnxinit.storage.stage import staging
 
 FORMATS = ("png", "svg")
+NAME_WIDTH = 40  # under half of the plot
 
 
 def require_possible(path: Path, models: Sequence[Path], inputs: Inputs) -> None:
@@ -49,6 +51,7 @@ def save(signals: Sequence[Signal], path: Path) -> None:
         for signal in signals:
             sizes = [layer.rms if layer.rms and layer.rms < math.inf else math.nan for layer in signal.layers]
             curves += axes.plot(range(1, len(sizes) + 1), sizes, marker=".", linewidth=1.2)
+            _name_faults(axes, signal, sizes, curves[-1].get_color())
         axes.axhspan(VANISHED_RMS, EXPLODED_RMS, color="tab:green", alpha=0.07, linewidth=0)
         axes.axhline(1, color="grey", linewidth=0.6, zorder=0)
         axes.set(
@@ -58,3 +61,19 @@ def save(signals: Sequence[Signal], path: Path) -> None:
         for entry in axes.legend(curves, [f" {plain(label)}" for label in labels]).get_texts():
             entry.set_parse_math(False)
         figure.savefig(stage.path, format=path.suffix[1:].lower(), dpi=130)
+
+
+def _name_faults(axes: Any, signal: Signal, sizes: list[float], color: object) -> None:
+    """A layer that is zero or infinite has no point, so it is marked at the last one before it."""
+    names = [layer.name for layer in signal.layers]
+    faults = {"explodes": signal.explodes_at, "vanishes": signal.vanishes_at, "overflows": signal.overflows_at}
+    for fault, name in faults.items():
+        if name in names:
+            at = names.index(name)
+            height = next((size for size in sizes[at::-1] if math.isfinite(size)), 1)
+            side, rise = 1 if 2 * at < len(names) else -1, -14 if fault == "overflows" else 14  # in points
+            axes.annotate(
+                f"{fault} at {shortened(plain(name), NAME_WIDTH)}", (at + 1, height), (24 * side, rise),
+                textcoords="offset points", ha="left" if side > 0 else "right", va="center", color=color, fontsize=9,
+                arrowprops={"arrowstyle": "->", "color": color}, parse_math=False,
+            )  # fmt: skip

@@ -9,7 +9,8 @@ REFRESH_SECONDS = 0.1
 
 
 @contextmanager
-def bar() -> Iterator[Callable[[int, int], None]]:
+def bar(stages: tuple[str, ...]) -> Iterator[Callable[[int, int], None]]:
+    """`stages` names the work before the first byte is written, while that lasts, and after it, or only the first."""
     state, finished = [0, 0], threading.Event()
 
     def advance(done: int, total: int) -> None:
@@ -23,14 +24,13 @@ def bar() -> Iterator[Callable[[int, int], None]]:
 
         columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
         with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-            tasks = [
-                progress.add_task(name, total=None, visible=False) for name in ("Planning", "Writing", "Finishing")
-            ]
+            tasks = [progress.add_task(name, total=None, visible=False) for name in stages]
             while not finished.wait(REFRESH_SECONDS):
                 done, total = state
                 for stage, task in enumerate(tasks):
                     progress.update(task, visible=stage == bool(total) + (0 < total <= done))
-                progress.update(tasks[1], completed=done, total=total or None)
+                if total:
+                    progress.update(tasks[1], completed=done, total=total)
 
     thread = threading.Thread(target=show, daemon=True)
     thread.start()

@@ -19,6 +19,7 @@ def reserve_stdout() -> None:
     os.close(spare)
     encoding = sys.stdout.encoding if sys.stdout else "utf-8"
     sys.stdout = os.fdopen(os.dup(STDOUT), "w", encoding=encoding, errors="backslashreplace")
+    sys.__stdout__ = sys.stdout  # type: ignore[misc]  # which is asked for the terminal's size
     with Path(os.devnull).open("w") as nothing:
         os.dup2(nothing.fileno(), STDOUT)
 

@@ -1,19 +1,41 @@
-"""Print lines, tables and JSON. Names from a model stay text: no markup, no control characters."""
+"""Print lines, tables and JSON. Names from a model stay text: no markup, no control characters.
+
+Lines and tables fit the terminal, or `COLUMNS`. In a pipe they are whole.
+"""
 
 import dataclasses
 import json
 import math
+import re
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
+LABEL_WIDTH = 11
+MIN_WIDTH = 40  # Nothing is gained by fitting a narrower terminal.
+MIN_NAME_WIDTH = 26  # still shows how a name starts and how it ends
+GAP, CUT = "  ", ".."
+_NUMBER = re.compile(r"\d+")
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+    exact: str = ""  # is never broken or shortened, since it will be copied. `text` follows if there is room.
+
 
 class Table(NamedTuple):
-    headers: Sequence[str]  # one that ends in ">" heads a column of numbers
+    headers: Sequence[str]  # One that ends in ">" heads numbers, and one in "~" text that may be shortened.
     rows: Sequence[Sequence[str]]
+    spare: Sequence[str] = ()  # the columns to leave out, in this order, until it fits
+
+
+Block = str | Line | Table
 
 
 def plain(text: str) -> str:
@@ -28,25 +50,86 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def show(blocks: Iterable[str | Table]) -> None:
-    if lines := [plain(block) if isinstance(block, str) else _render(block) for block in blocks]:
+def show(blocks: Iterable[Block]) -> None:
+    width = max(shutil.get_terminal_size((sys.maxsize, 0)).columns, MIN_WIDTH)
+    if lines := [line for block in blocks for line in _render(block, width)]:
         click.echo("\n".join(lines))
 
 
-def _render(table: Table) -> str:
-    """rich measures the cells. Its own Table would wrap or cut names to fit the terminal."""
+def _render(block: Block, width: int) -> Iterable[str]:
+    if isinstance(block, Table):
+        return _table(block, width)
+    if isinstance(block, str):
+        return _wrapped(plain(block), width)
+    text, exact, room = plain(block.text), plain(block.exact), width - LABEL_WIDTH
+    lines = [exact + text * (_cells(exact + text) <= room)] if exact else _wrapped(text, room)
+    return [f"{'' if position else block.label:<{LABEL_WIDTH}}{line}" for position, line in enumerate(lines)]
+
+
+def _cells(text: str) -> int:
+    if text.isascii():
+        return len(text)
     from rich.cells import cell_len
 
-    rows = [[header.rstrip(">") for header in table.headers], *([plain(cell) for cell in row] for row in table.rows)]
-    columns = []
-    for header, cells in zip(table.headers, zip(*rows, strict=True), strict=True):
-        lengths = [len(cell) if cell.isascii() else cell_len(cell) for cell in cells]
-        width = max(lengths)
-        gaps = (" " * (width - length) for length in lengths)
-        right = header.endswith(">")
-        columns.append([gap + cell if right else cell + gap for gap, cell in zip(gaps, cells, strict=True)])
-    head, *lines = ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
-    return "\n".join([click.style(head, bold=True) if sys.stdout.isatty() else head, *lines, ""])
+    return cell_len(text)
+
+
+def shortened(text: str, width: int) -> str:
+    """Names tend to differ at their ends, so the middle goes, but for a layer's number."""
+    for kept in range(width, -1, -1) if _cells(text) > width else ():
+        head, tail = kept // 4, len(text) - (kept - kept // 4)
+        numbers = (found[0] for found in _NUMBER.finditer(text) if head <= found.start() and found.end() <= tail)
+        cut = CUT.join([text[:head], *islice(numbers, 1), text[tail:]])
+        if _cells(cut) <= width:
+            return cut
+    return text
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    if _cells(text) <= width:
+        return [text]
+    lines: list[str] = []
+    for word in (shortened(word, width) for word in text.split()):
+        if lines and _cells(lines[-1]) + 1 + _cells(word) <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return lines
+
+
+def _table(table: Table, width: int) -> Iterator[str]:
+    """rich's own Table cuts names at their ends, and takes seconds for thousands of rows."""
+    rows = [[header.rstrip(">~") for header in table.headers], *([plain(cell) for cell in row] for row in table.rows)]
+    cells = dict(zip(table.headers, zip(*rows, strict=True), strict=True))
+    widths = _fitted({header: max(map(_cells, column)) for header, column in cells.items()}, table.spare, width)
+    columns = [[_padded(cell, each, header.endswith(">")) for cell in cells[header]] for header, each in widths.items()]
+    head, *lines = (GAP.join(row).rstrip() for row in zip(*columns, strict=True))
+    yield click.style(head, bold=True) if sys.stdout.isatty() else head
+    yield from lines
+    if left_out := [header.rstrip(">~") for header in cells if header not in widths]:
+        yield from _wrapped(f"A wider terminal or a pipe also shows: {', '.join(left_out)}.", width)
+    yield ""
+
+
+def _fitted(widths: dict[str, int], spare: Sequence[str], room: int) -> dict[str, int]:
+    """Leave out spare columns until the names have their least width, and give them what room there is."""
+
+    def capped(most: int) -> dict[str, int]:
+        return {header: min(each, most) if header.endswith("~") else each for header, each in widths.items()}
+
+    def fits(most: int) -> bool:
+        return sum(capped(most).values()) + len(GAP) * (len(widths) - 1) <= room
+
+    for name in spare:
+        if not fits(MIN_NAME_WIDTH):
+            widths = {header: each for header, each in widths.items() if header.rstrip(">~") != name}
+    return capped(next(filter(fits, range(min(max(widths.values()), room), 0, -1)), MIN_NAME_WIDTH))
+
+
+def _padded(cell: str, width: int, is_right: bool) -> str:
+    cell = shortened(cell, width)
+    gap = " " * (width - _cells(cell))
+    return gap + cell if is_right else cell + gap
 
 
 def to_json(result: object, error: str | None = None) -> str:

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from onnxinit.constants.rebuild import MAX_LUCK, distinct_part, without_broadcast
-from onnxinit.constants.short import ALONE, FEW, SINGLE_EPS, Array, Precision, chance
+from onnxinit.constants.short import ALONE, FEW, SINGLE_EPS, Array, Precision, chance, distinct
 
 FIT = 0.01  # how closely four neighbours must lie on a curve. One run of noise in fifty does.
 LOOSE_FIT = 0.05  # the most that rounding excuses
@@ -60,7 +60,7 @@ def hints_at_formula(values: Array, precision: Precision) -> bool:
     """Whether it is mirrored or tiled, or many values are short or recur in a type too fine for chance."""
     sizes = abs(without_broadcast(values)).astype(np.float64).ravel()
     sizes = sizes[sizes != 0]
-    levels = np.unique(sizes)
+    levels = distinct(sizes)
     sample = levels[:: len(levels) // SMALL + 1]
     are_short = np.count_nonzero(chance(sample, precision.error(sample)) <= ALONE) > MIN_SHARE * len(sample)
     recur = precision.eps <= SINGLE_EPS and FEW < len(levels) <= (1 - MIN_SHARE) * len(sizes)

@@ -23,6 +23,8 @@ from onnxinit.constants.short import (
     Array,
     Precision,
     chance,
+    distinct,
+    is_plain,
     is_short,
 )
 from onnxinit.constants.waves import is_filter_bank, is_wave_table
@@ -57,10 +59,11 @@ def rebuild(values: Array, precision: Precision) -> str | None:
 
 def are_short(values: Array, precision: Precision, odds: float) -> bool:
     """Whether a few numbers are all short, at these odds for all of them together."""
-    sizes = np.unique(abs(values.astype(np.float64)))
+    sizes = distinct(abs(values.astype(np.float64)))
     errors = precision.error(sizes)
-    longer = ~is_short(sizes, errors, 0)
-    each = chance(sizes[longer], errors[longer])
+    longer = ~is_plain(sizes, errors)
+    each = chance(sizes[longer], errors[longer]) if longer.any() else sizes[longer]
+    each = each[each > 0]
     return not len(each) or bool(each.max() < LIKELY and each.prod() <= odds)
 
 
@@ -91,7 +94,7 @@ def _may_be_luck(table: Array, precision: Precision, recipe: Recipe) -> bool:
         return True
     is_mask = precision.eps < ALONE and ((levels == 0) | (levels == 1) | (levels <= -MASK_DEPTH)).all()
     is_mask &= precision.eps <= SINGLE_EPS or np.count_nonzero(table) > 1  # One value rounds to 1 by chance.
-    sizes = np.unique(abs(levels[levels != 0]))[:FEW]
+    sizes = distinct(abs(levels[levels != 0]))[:FEW]
     luck = chance(sizes, precision.error(sizes)).prod() * 2.0 ** min(0, NUMBER_BITS * recipe.numbers - order_bits)
     return not (precision.is_exact or is_mask) and luck > MAX_LUCK
 
@@ -108,7 +111,7 @@ def _loose_numbers(table: Array, levels: int) -> float:
 def _recipe(table: Array, precision: Precision, splits: int) -> Recipe | None:
     table = without_broadcast(table)
     if table.size <= FEW and (precision.is_exact or is_short(table, precision.error(table), SUPPORTED).all()):
-        return Recipe("a few short numbers", len(np.unique(table)))
+        return Recipe("a few short numbers", len(distinct(table)))
     best = None
     for recipe in filter(None, _recipes(table, precision, splits)):
         best = recipe if best is None or recipe.numbers < best.numbers else best
@@ -168,8 +171,8 @@ def _paired_formulas(table: Array, precision: Precision) -> Recipe | None:
 
 def _pattern(table: Array, precision: Precision) -> Recipe | None:
     """Whole multiples of a short unit, or a few levels, in an order that repeats or counts up."""
-    levels = np.unique(table)
-    gaps = np.diff(np.union1d(abs(levels), [0]))
+    levels = distinct(table)
+    gaps = np.diff(distinct(np.append(abs(levels), 0)))
     unit = abs(levels).max() / np.rint(abs(levels).max() / gaps.min())
     wholes, errors = np.rint(levels / unit), precision.error(levels) + COMPUTED * abs(levels)
     on_grid = (abs(levels - wholes * unit) <= 2 * errors).all() and (errors < unit / MAX_PARTS).all()
@@ -240,7 +243,7 @@ def _ends(values: Array) -> Array:
 
 
 def _factor(values: Array, precision: Precision) -> Recipe | None:
-    for unit in np.unique(_ends(values)):
+    for unit in distinct(_ends(values)):
         scaled, spacing = (
             values / unit,
             Precision(min(4 * precision.eps, max(precision.eps, ALONE)), precision.step / unit),

@@ -44,6 +44,7 @@ class Precision(NamedTuple):
     step: float = 0  # absolute: a quantizer's step, or that of the subnormal numbers
 
     @classmethod
+    @cache
     def of(cls, dtype: np.dtype[Any]) -> "Precision":
         """Doubles count as float32, in which they were often made. Integers are exact."""
         if "float" not in dtype.name:
@@ -75,14 +76,24 @@ def chance(values: ArrayLike, error: Array | float) -> Array:
     return np.where((size == 0) | ~(size < INFINITE), 0, np.fmin.reduce(odds, initial=1))
 
 
-@np.errstate(all="ignore")
 def is_short(values: ArrayLike, error: Array | float, odds: float, digits: int = 1) -> Array:
-    """Whether each value is short at these odds. So many digits, a power of two and the like of pi always are."""
+    """Whether each value is plain, or short at these odds."""
+    found = is_plain(values, error, digits)
+    return found if found.all() else found | (chance(values, error) <= odds)
+
+
+@np.errstate(all="ignore")
+def is_plain(values: ArrayLike, error: Array | float, digits: int = 1) -> Array:
+    """Whether each value has so many digits, or is a power of two or the like of pi. Those are short at any odds."""
     size = np.abs(np.asarray(values, np.float64))
     unit = 10.0 ** (np.floor(np.log10(size)) + 1 - digits)
     plainest = [_distance(size, forms) for forms, _ in _closed_forms()[:2]]
-    found = np.fmin.reduce([abs(size - np.rint(size / unit) * unit), *plainest]) <= error + SLACK * size
-    return np.asarray(found if found.all() else found | (chance(size, error) <= odds))
+    return np.asarray(np.fmin.reduce([abs(size - np.rint(size / unit) * unit), *plainest]) <= error + SLACK * size)
+
+
+def distinct(values: ArrayLike) -> Array:
+    """Sorted. Asked for nothing more, `np.unique` imports numpy.ma, which takes as long as judging a small model."""
+    return np.unique(values, return_counts=True)[0]
 
 
 def _on_grid(size: Array, unit: Array | float, error: Array | float) -> Array:
@@ -90,7 +101,7 @@ def _on_grid(size: Array, unit: Array | float, error: Array | float) -> Array:
 
 
 def _distance(size: Array, forms: Array) -> Array:
-    above = np.searchsorted(forms, size).clip(1, len(forms) - 1)
+    above = forms[1:-1].searchsorted(size) + 1
     return np.asarray(np.minimum(abs(size - forms[above - 1]), abs(size - forms[above])))
 
 

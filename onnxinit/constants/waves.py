@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxinit.constants.curves import COMPUTED, MIN_RUN, is_progression, is_window
-from onnxinit.constants.short import ALONE, FEW, SUPPORTED, Array, Precision, is_short
+from onnxinit.constants.short import ALONE, FEW, SUPPORTED, Array, Precision, distinct, is_short
 
 FITTED_ROWS, CHECKED_VALUES, SCOUTED_COLUMNS = 32, 1 << 18, 6  # at a time
 LAST_ROUNDS = 6  # of Newton's method over the whole table, after one for each doubling of its reach
@@ -40,7 +40,7 @@ def is_wave_table(matrix: Array, precision: Precision) -> bool:
         or not _recurs(matrix[max(len(matrix) // 2 - 2, 0) :][:4], noise + COMPUTED * peak * len(matrix))
     ):
         return False
-    if len(np.unique(abs(matrix[rows[: len(rows) // 2 + 2][-FEW:]]))) <= MIN_RUN:  # Any signs are waves of period 2.
+    if len(distinct(abs(matrix[rows[: len(rows) // 2 + 2][-FEW:]]))) <= MIN_RUN:  # Any signs are waves of period 2.
         return False
     heights = np.maximum(matrix.max(axis=0), -matrix.min(axis=0)).astype(np.float64)
     columns = np.flatnonzero(heights > FEW * noise)

@@ -1,25 +1,25 @@
 """Turn real values into a tensor's bytes: cast them, or quantize and pack them."""
 
 import math
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxinit.draw.quantiles import ROW_BITS, lanes_for, quantiles, ranks
 from onnxinit.draw.samplers import TRUNCATED_STD, TRUNCATION
 from onnxinit.draw.values import Draw
 
 _BOUNDS = {"uniform": math.sqrt(3), "truncated": TRUNCATION / TRUNCATED_STD}  # in deviations
 _WIDEST_TOP = 2**23 - 1  # Wider types hold sums, and float32 could not name their top code.
 _FINE_STEP = 0.1  # in deviations. Rounding to a finer one changes the variance by under a thousandth.
+TABLES_KEPT = 32  # of 128 KiB each. The layers of a model have few spreads between them.
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     """The codes of a quantized type, used symmetrically about `middle`."""
 
     top: float  # the largest distance from the middle
@@ -86,26 +86,15 @@ def _step(rnd_type: str, levels: tuple[float, ...], code_rms: float) -> float:
     return high
 
 
-class Encoded:
-    """A draw as the bytes of `size` values of `bits` each, quantized on `grid` if one is given."""
+class _Format(NamedTuple):
+    """How real values become bytes."""
 
-    def __init__(
-        self, draw: Draw, size: int, dtype: np.dtype[Any], bits: int, grid: Grid | None = None, scale: float = 1
-    ) -> None:
-        self.draw, self.size, self.dtype, self.bits, self.grid = draw, size, dtype, bits, grid
-        self.divisor = grid.divisor(draw, scale) if grid else 1
-        self.step = draw.block_values(size)
-        self.nbytes, self.chunk_bytes = (size * bits + 7) // 8, (self.step * bits + 7) // 8
+    dtype: np.dtype[Any]
+    bits: int
+    grid: Grid | None
+    divisor: float
 
-    def chunk(self, index: int) -> memoryview:
-        count = min(self.step, self.size - index * self.step)
-        if self.draw.is_fill:
-            codes = self._codes(np.array([self.draw.mean], np.float64)).repeat(count)
-        else:
-            codes = self._codes(self.draw.values(index, index * self.step, count))
-        return (_pack(codes.view(np.uint8), self.bits) if self.bits < 8 else codes.view(np.uint8)).data
-
-    def _codes(self, values: NDArray[Any]) -> NDArray[Any]:
+    def codes(self, values: NDArray[Any]) -> NDArray[Any]:
         if self.grid:
             values *= 1 / self.divisor
             np.clip(values, -self.grid.top, self.grid.top, out=values)
@@ -119,6 +108,38 @@ class Encoded:
                 if self.bits < 8:
                     return values.astype(np.int8)
         return (values > 0 if self.dtype.kind == "b" else values).astype(self.dtype, copy=False)
+
+    def packed(self, codes: NDArray[Any]) -> NDArray[np.uint8]:
+        return _pack(codes.view(np.uint8), self.bits) if self.bits < 8 else codes.view(np.uint8)
+
+
+class Encoded:
+    """A draw as the bytes of `size` values of `bits` each, quantized on `grid` if one is given."""
+
+    def __init__(
+        self, draw: Draw, size: int, dtype: np.dtype[Any], bits: int, grid: Grid | None = None, scale: float = 1
+    ) -> None:
+        self.draw, self.size = draw, size
+        self._format = _Format(dtype, bits, grid, grid.divisor(draw, scale) if grid else 1)
+        self.step = draw.block_values(size)
+        self.nbytes, self.chunk_bytes = (size * bits + 7) // 8, (self.step * bits + 7) // 8
+
+    def chunk(self, index: int) -> memoryview:
+        draw, count = self.draw, min(self.step, self.size - index * self.step)
+        if draw.picks_rows and draw.lanes * self._format.bits == ROW_BITS and count % draw.lanes == 0:
+            table = _encoded_rows(self._format, draw.rnd_type, draw.mean, draw.std)
+            return table.take(draw.rows(index, count), mode="wrap").view(np.uint8).data  # the fastest mode
+        if draw.is_fill:
+            codes = self._format.codes(np.array([draw.mean], np.float64)).repeat(count)
+        else:
+            codes = self._format.codes(draw.values(index, index * self.step, count))
+        return self._format.packed(codes).data
+
+
+@lru_cache(TABLES_KEPT)
+def _encoded_rows(to: _Format, rnd_type: str, mean: float, std: float) -> NDArray[np.uint16]:
+    codes = to.codes(quantiles(rnd_type) * np.float32(std) + np.float32(mean))
+    return to.packed(codes.take(ranks(lanes_for(to.bits)).ravel())).view(np.uint16)
 
 
 def _pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:

@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
+from numpy.random import SFC64
 from numpy.typing import NDArray
 
+from onnxinit.draw import quantiles
 from onnxinit.draw.patterns import Along, Lines, Sparse
 from onnxinit.draw.samplers import SAMPLERS, Floats, gaussian, stream
 
@@ -29,10 +31,20 @@ class Draw:
     period: int = 0  # It repeats a block of so many values.
     lines: tuple[Lines, ...] = ()  # laid over the values, in order
     sparse: Sparse | None = None
+    lanes: int = 0  # It picks rows of so many quantiles, which suit a narrow type.
 
     @property
     def is_fill(self) -> bool:
         return not self.std and not self.lines
+
+    @property
+    def picks_rows(self) -> bool:
+        """Whether its blocks are rows of quantiles and nothing more, which can then be encoded ahead."""
+        return type(self) is Draw and bool(self.lanes and self.std) and not (self.period or self.lines or self.sparse)
+
+    def narrowed(self, size: int, bits: int) -> "Draw":
+        """Return one that suits a tensor of this size and width. A small one would not repay a table."""
+        return replace(self, lanes=quantiles.lanes_for(bits)) if size >= BLOCK_VALUES else self
 
     @property
     def envelope(self) -> "Draw":
@@ -45,7 +57,7 @@ class Draw:
     def moments(self) -> tuple[float, float]:
         """The mean and the std of the whole tensor. Padding rows do not count."""
         mean, std = self.mean, self.std
-        for lines in (each for each in self.lines if each.shifts or not np.isin(each.gains.values, (0, 1)).all()):
+        for lines in (each for each in self.lines if each.shifts or (each.gains.values**2 != each.gains.values).any()):
             square = np.mean(lines.sizes(math.hypot(mean, std)) ** 2)
             mean = mean * lines.gains.values.mean() + (
                 lines.shifts.values.mean() if lines.shifts and not lines.weights else 0
@@ -78,7 +90,7 @@ class Draw:
 
     def block_values(self, size: int) -> int:
         """The length of every block but the last."""
-        return BLOCK_VALUES
+        return BLOCK_VALUES * (2 * self.lanes or 1)
 
     def block(self, index: int, count: int) -> Floats:
         return self._sample(str(index), count)
@@ -91,8 +103,18 @@ class Draw:
         """Return the transpose of one that is turnable."""
         return self
 
+    def rows(self, index: int, count: int) -> NDArray[np.uint16]:
+        """Return the rows of quantiles that make the block with this index."""
+        return quantiles.pick_rows(self._bits(str(index)), count, self.lanes)
+
+    def _bits(self, part: str) -> SFC64:
+        return stream(f"{self.key}/{part}")
+
     def _sample(self, part: str, count: int) -> Floats:
-        values = SAMPLERS[self.rnd_type](stream(f"{self.key}/{part}"), count, self.std)
+        if self.lanes:
+            values = quantiles.sample(self._bits(part), count, self.std, self.rnd_type, self.lanes)
+        else:
+            values = SAMPLERS[self.rnd_type](self._bits(part), count, self.std)
         if self.mean:
             values += np.float32(self.mean)
         return values

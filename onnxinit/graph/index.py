@@ -12,7 +12,7 @@ from onnxinit.graph.nodes import Call, Graph, Holding, Node, Scope, Value, moved
 from onnxinit.graph.static import mark_static
 from onnxinit.graph.stored import PLAIN_ATTRIBUTES, Stored
 from onnxinit.ops.facts import Operator, Trait
-from onnxinit.ops.table import EITHER, PASSED, SLICED, facts_of
+from onnxinit.ops.table import EITHER, PASSED, SLICED, UNREACHED, facts_of
 from onnxinit.storage.model import Model
 from onnxinit.storage.tensors import bodies, graphs_in
 
@@ -98,7 +98,7 @@ class _Builder:
                 for tensor in (*body.initializer, *(sparse.values for sparse in body.sparse_initializer)):
                     self.hold(tensor.name, tensor)
             for attribute in attributes:
-                for proto in () if attribute.ref_attr_name else held_in(_UNREACHED, attribute.name, attribute):
+                for proto in () if attribute.ref_attr_name else held_in(UNREACHED, attribute.name, attribute):
                     if id(proto) not in self.judged:
                         self.hold(f"{body.name}.{attribute.name}", proto)
 
@@ -212,7 +212,6 @@ class _Builder:
 
 
 _OMITTED = Value("")  # an optional input that a function's caller left out
-_UNREACHED = facts_of("", "")  # Nothing is known of what a node that never runs does with its attributes.
 _Row = tuple[NodeProto, list[str], list[str], Mapping[str, AttributeProto]]
 
 
@@ -227,10 +226,12 @@ def _require_count(nodes: int) -> None:
 
 
 def _attributes(proto: NodeProto, call: Call | None) -> Mapping[str, AttributeProto]:
+    if not (listed := proto.attribute[:]):
+        return {}
     given = call.attributes if call else {}
     return {
         attribute.name: given[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
-        for attribute in proto.attribute
+        for attribute in listed
         if not attribute.ref_attr_name or attribute.ref_attr_name in given
     }
 

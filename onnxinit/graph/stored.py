@@ -35,7 +35,7 @@ class Stored:
         self.key = name  # unique in the model, and the seed of its draws
         self.sparse_shape: tuple[int, ...] | None = None  # of the dense tensor, if these are a sparse one's values
         if isinstance(proto, TensorProto):
-            self.data_type, self.shape = proto.data_type, tuple(proto.dims)
+            self.data_type, self.shape = proto.data_type, tuple(proto.dims[:])
         else:
             self.field, self.data_type = _LISTS[proto.type]
             self.shape = () if len(self.field) == 1 else (len(getattr(proto, self.field)),)

@@ -1,8 +1,8 @@
 """The vocabulary in which operators are described: roles of inputs, kinds, and traits."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
 
 class Role(StrEnum):
@@ -134,8 +134,7 @@ class Trait(Enum):
 Coding = tuple[int | None, int | None]  # the inputs that are a tensor's scale and its zero point
 
 
-@dataclass(frozen=True, eq=False)
-class Operator:
+class Operator(NamedTuple):
     """One row of the table. Inputs go by position here; `rows.row` takes them by the schema's names."""
 
     domain: str
@@ -149,18 +148,18 @@ class Operator:
     projects: tuple[int, ...] = ()  # if not, the weights that multiply its first input before anything else happens
     power: float | None = None  # to which it raises its input
     bound: float | None = None  # on the size of its output
-    coded: Mapping[int, Coding] = field(default_factory=dict)  # by input
+    coded: Mapping[int, Coding] = {}  # by input
     codes_output: Coding | None = None  # of its last output
-    outer_scales: Mapping[int, int] = field(default_factory=dict)  # a scale -> the input that scales it in turn
+    outer_scales: Mapping[int, int] = {}  # a scale -> the input that scales it in turn
     packing: str = ""  # the rule in structure/packing.py that says what its codes are, where their type does not
     form_of: str = ""  # the plain operator that it is a fused or quantized form of
     as_float: str = ""  # the operator that it is between dequantizing its inputs and quantizing its output
-    tables: Mapping[int, int] = field(default_factory=dict)  # an input of indices -> the table that they index
+    tables: Mapping[int, int] = {}  # an input of indices -> the table that they index
     past: tuple[int, ...] = ()  # the inputs that are a key-value cache
     statistics: tuple[int, ...] = ()  # the inputs that training averages, and gives no gradient
     paged: bool = False  # whose axes are (blocks, tokens, heads, size), and not (batch, heads, tokens, size)
-    fed: Mapping[int, Fed] = field(default_factory=dict)  # by input
-    attributes: Mapping[str, Role] = field(default_factory=dict)  # those that may come from training
+    fed: Mapping[int, Fed] = {}  # by input
+    attributes: Mapping[str, Role] = {}  # those that may come from training
     known: bool = True
 
     @property

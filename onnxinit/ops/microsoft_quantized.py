@@ -1,7 +1,5 @@
 """The quantized operators of `com.microsoft`, from the schemas of ONNX Runtime 1.32."""
 
-from dataclasses import replace
-
 from onnxinit.ops.facts import Operator, Role
 from onnxinit.ops.facts import Trait as T
 from onnxinit.ops.rows import row
@@ -33,7 +31,7 @@ def with_inputs(facts: Operator, count: int) -> Operator:
     if facts.name != "QLinearConcat":
         return facts
     roles = (*facts.roles[:2], *(Role.DATA, Role.CODING, Role.CODING) * (count // 3))
-    return replace(facts, roles=roles, coded={index: (index + 1, index + 2) for index in range(2, count, 3)})
+    return facts._replace(roles=roles, coded={index: (index + 1, index + 2) for index in range(2, count, 3)})
 
 
 ROWS = [

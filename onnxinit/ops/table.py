@@ -1,6 +1,5 @@
 """Look an operator up, and the few rows that stand for nothing in a file."""
 
-from dataclasses import replace
 from functools import cache
 
 import onnx
@@ -17,7 +16,7 @@ _DOMAINS = {
     "com.ms.internal.nhwc": layouts.NHWC_ROWS,
 }
 OPERATORS = {
-    (domain, each.name): replace(each, domain=domain)
+    (domain, each.name): each._replace(domain=domain)
     for domain, rows in (_DOMAINS | vendors.ROWS).items()
     for each in rows
 }
@@ -28,6 +27,8 @@ SETTING_ATTRIBUTES = {"epsilon", "momentum", "seed", "ratio", "scales", "spatial
 PASSED = OPERATORS["", "Identity"]
 SLICED = OPERATORS["", "SequenceAt"]  # for each step of a Scan
 (EITHER,) = row("Either", Kind.MOVE, "branches", *standard.SAME)  # of an If's results
+# Nothing is known of what a node that never runs does with its attributes.
+(UNREACHED,) = row("?", Kind.CONTROL, "", known=False)
 # A Gather of rows from a stored matrix
 (LOOKUP,) = row(
     "Gather", Kind.LAYER, "data: embedding, indices: index", Trait.PICKS, Trait.PICKS_ALONG_AXIS, Trait.KEEPS_CODES,
@@ -43,4 +44,4 @@ def facts_of(domain: str, name: str, inputs: int = 1) -> Operator:
         return microsoft_quantized.with_inputs(found, inputs)
     is_standard = domain in _DOMAINS and onnx.defs.has(name, domain)
     (facts,) = row("?", Kind.OTHER if is_standard else Kind.CONTROL, "", known=is_standard)
-    return replace(facts, domain=domain, name=name if domain in _DOMAINS else f"{domain}.{name}")
+    return facts._replace(domain=domain, name=name if domain in _DOMAINS else f"{domain}.{name}")

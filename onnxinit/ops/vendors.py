@@ -3,8 +3,6 @@
 The rows follow the packages that write them: nvidia-modelopt 0.49, qonnx 1.0 and amd-quark 0.13.
 """
 
-from dataclasses import replace
-
 from onnxinit.ops.facts import Operator
 from onnxinit.ops.facts import Trait as T
 from onnxinit.ops.rows import row
@@ -14,7 +12,7 @@ _ROUNDS = (*SAME, T.QUANTIZES, T.DEQUANTIZES)  # and returns real values again
 
 
 def _quantizers(prefix: str, packing: str = "") -> list[Operator]:
-    return [replace(each, name=prefix + each.name, packing=packing) for each in QUANTIZERS]
+    return [each._replace(name=prefix + each.name, packing=packing) for each in QUANTIZERS]
 
 
 def _quark(prefix: str, block_quantizers: str) -> list[Operator]:

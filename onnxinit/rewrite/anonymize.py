@@ -67,7 +67,7 @@ def _clear_texts(model: ModelProto) -> None:
     model.DiscardUnknownFields()
     for field in ("producer_name", "producer_version", "domain", "model_version", "configuration"):
         model.ClearField(field)
-    for part in (*(part for _, part in parts(model)), *sparse_indices(model)):
+    for part in (*(part for _, part in parts(model)), *sparse_indices(bodies(model))):
         for field in ("doc_string", "metadata_props", "quantization_annotation", "device_configurations"):
             if hasattr(part, field):
                 part.ClearField(field)
@@ -121,7 +121,7 @@ def _rename_values(model: ModelProto, names: _Names) -> None:
         for attribute in (each for each in attributes if each.HasField("tp") or each.type_protos):
             for declared in attribute.type_protos or [attribute.tp]:
                 _rename_axes(declared, names)
-    for tensor in (*tensors(model), *sparse_indices(model)):
+    for tensor in (*tensors(model), *sparse_indices(bodies(model))):
         tensor.name = names("t", tensor.name)
     for binding in (
         each for info in model.training_info for each in (*info.initialization_binding, *info.update_binding)

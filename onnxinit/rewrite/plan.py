@@ -19,6 +19,7 @@ from onnxinit.records import Action, TensorReport
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.storage.tensors import name_of
 from onnxinit.structure.forms import Form
+from onnxinit.structure.real import Real
 from onnxinit.structure.residuals import branch_ends
 from onnxinit.verdicts.findings import NEUTRAL, Finding
 
@@ -233,7 +234,8 @@ def _weight(plan: Plan, finding: Finding) -> Draw:
             )
         return Orthogonal(0, std, "gaussian", plan.key(finding), shape, out_axis=out_axis)
     rnd_type = "gaussian" if rule.rnd_type == "orthogonal" else rule.rnd_type
-    return Draw(0, std, rnd_type, plan.key(finding))
+    real = Real.of(stored, plan.prepared.analysis.quantization)
+    return Draw(0, std, rnd_type, plan.key(finding)).narrowed(real.size, real.bits)
 
 
 def _input_peak(plan: Plan, layer: Node) -> float:

@@ -131,6 +131,7 @@ class Scaler:
         if draw.key and "float" in self._type(scale).name and not self._is_power_of_two(scale):
             spread = max(CHANNEL_SPREAD, TYPE_SPREAD * float(ml_dtypes.finfo(self._type(scale)).eps))
             draw = replace(draw, std=draw.mean * spread / math.sqrt(3), rnd_type="uniform")
+            draw = draw.narrowed(scale.size, scale.bits)
         for part, fill in (fills | {scale: draw}).items():
             part.assign(Encoded(fill, part.size, self._type(part), part.bits))
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 from onnx import GraphProto, ModelProto
@@ -20,13 +21,13 @@ _PRIVATE = re.compile(
 def scrub(model: ModelProto) -> Scrubbed:
     removed, remaining = 0, Counter[str]()
     for kind, part in parts(model):
-        if _is_private(part.doc_string):
+        if (text := part.doc_string) and _is_private(text):
             part.ClearField("doc_string")
             removed += 1
-        elif part.doc_string:
+        elif text:
             remaining[f"{kind} doc_string"] += 1
-        entries = getattr(part, "metadata_props", [])
-        for position in reversed(range(len(entries))):
+        entries = [] if kind == "attribute" else part.metadata_props
+        for position in reversed(range(len(entries))) if entries else ():
             key = str(entries[position].key)
             if key.startswith("onnxinit"):
                 continue
@@ -50,10 +51,11 @@ def _is_private(text: str | bytes) -> bool:
 
 def parts(model: ModelProto) -> Iterator[tuple[str, Any]]:
     yield "model", model
-    yield from (("tensor", tensor) for tensor in tensors(model))
-    for body, attributes in bodies(model):
+    walked = list(bodies(model))
+    yield from zip(repeat("tensor"), tensors(walked))
+    for body, attributes in walked:
         is_graph = isinstance(body, GraphProto)
         yield "graph" if is_graph else "function", body
-        yield from (("node", node) for node in body.node)
-        yield from (("attribute", attribute) for attribute in attributes)
-        yield from (("value", info) for info in (*body.value_info, *((*body.input, *body.output) if is_graph else ())))
+        yield from zip(repeat("node"), body.node)
+        yield from zip(repeat("attribute"), attributes)
+        yield from zip(repeat("value"), (*body.value_info, *((*body.input, *body.output) if is_graph else ())))

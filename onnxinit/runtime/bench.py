@@ -1,6 +1,5 @@
 """The models that one command runs, on one device."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import numpy as np
@@ -67,6 +66,8 @@ class Runner:
 
     def indexed(self) -> Graph:
         """Index the model while the worker opens it."""
+        from concurrent.futures import ThreadPoolExecutor  # It brings in logging.
+
         with ThreadPoolExecutor(1) as pool:
             graph = pool.submit(index, self.model)
             _ = self.load_error

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
+from onnxinit.cores import fixed_threads
 from onnxinit.errors import CannotRunError
 from onnxinit.graph.nodes import Graph, Node, Scope
 from onnxinit.graph.stored import Array
@@ -55,7 +56,7 @@ class Probe(Lowered):
         # One output, since ONNX Runtime's time grows faster than their number.
         joined = flat.graph.output.add(name=self.op(flat.graph, "Concat", *reports.values(), axis=0)).name
         may_never_stop = bool(open_loops(self.graph))
-        with session_for(self.graph.model.copy(flat), device) as session:
+        with session_for(self.graph.model.copy(flat), device, threads=fixed_threads()) as session:
             self.provider, self.device_nodes = session.provider, session.device_nodes
             for guess in guesses:
                 self.feeds = feeder.feeds(guess)

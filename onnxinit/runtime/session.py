@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from onnxinit.cores import usable_cores
 from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.runtime.budgets import Budgets
 from onnxinit.runtime.child import Worker, worker
@@ -71,8 +72,8 @@ class Session:
     A `light` session has no graph optimization, which is cheaper. A model that loads only with it gets it all the same.
     """
 
-    def __init__(self, source: str | bytes, folder: str, budgets: Budgets, light: bool) -> None:
-        self.device, self.budgets = budgets.device, budgets
+    def __init__(self, source: str | bytes, folder: str, budgets: Budgets, light: bool, threads: int) -> None:
+        self.device, self.budgets, self._threads = budgets.device, budgets, threads
         self._key, self._source, self._folder, self._light = next(_KEYS), source, folder, light
         self._worker: Worker | None = None
         self.provider = ""
@@ -108,7 +109,7 @@ class Session:
     def _call_open(self, save_as: str | None = None) -> Any:
         model = (self._key, self._source, self._folder, self._providers(), self.device.provider.is_nvidia, self._light)
         with _translated():
-            return worker().call(self.budgets.opening, "open", *model, save_as)
+            return worker().call(self.budgets.opening, "open", *model, self._threads, save_as)
 
     def save_optimized(self, path: Path) -> None:
         """Write the graph that the runtime makes of the model. That closes the session."""
@@ -139,21 +140,23 @@ class Session:
 
 
 @contextlib.contextmanager
-def session_for(model: Model, device: Device, light: bool = True, from_file: bool = False) -> Iterator[Session]:
+def session_for(
+    model: Model, device: Device, light: bool = True, from_file: bool = False, threads: int | None = None
+) -> Iterator[Session]:
     """Open a model's own file, or else a copy of its proto, whose values go to a temporary file if they are in none."""
-    budgets = Budgets(model, device)
+    budgets, threads = Budgets(model, device), threads or usable_cores()
     light = light or not budgets.fits_twice
     with contextlib.ExitStack() as stack:
         if from_file and model.path and not model.is_text and is_utf8(model.path.name):
             source, folder = str(model.path.name), model.path.absolute().parent
-            session = Session(source, str(folder), budgets, light)
+            session = Session(source, str(folder), budgets, light, threads)
         else:
             try:
                 folder = point_at_files(copy := model.copy(), stack.enter_context(scratch_folder()))
             except OSError as error:
                 message = f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to another place."
                 raise OnnxInitError(message) from error
-            session = Session(copy.proto.SerializeToString(), str(folder), budgets, light)
+            session = Session(copy.proto.SerializeToString(), str(folder), budgets, light, threads)
         yield stack.enter_context(contextlib.closing(session))
 
 

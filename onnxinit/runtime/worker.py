@@ -49,10 +49,12 @@ class Runtime:
         providers: Providers,
         is_nvidia: bool,
         light: bool,
+        threads: int,
         save_as: str | None,
     ) -> tuple[str, list[tuple[str, str]]]:
         """Return the first provider that loaded, and each node with the provider that took it."""
         options = self._options(light, bool(providers))
+        options.intra_op_num_threads = threads
         if folder and isinstance(model, bytes):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", ".")
         if save_as:
@@ -77,7 +79,6 @@ class Runtime:
         """A light session runs the graph that is in the file, and leaves weights in data files mapped."""
         options = self.ort.SessionOptions()
         options.log_severity_level = FATAL_ONLY
-        options.intra_op_num_threads = os.cpu_count() or 1  # fixed for a machine, and with it the order of sums
         entries = {"session.load_model_format": "ONNX", "session.intra_op.allow_spinning": "0"}
         if light:
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from onnxinit.errors import OnnxInitError
 from onnxinit.storage import paths, text, wire
 from onnxinit.storage.model import DATA_FILE, Model, clear, notes
 from onnxinit.storage.sources import Absent, FileRange, InMemory, Readable, whole
-from onnxinit.storage.tensors import bits_of, dtype_of, nbytes_of, sparse_indices, tensors
+from onnxinit.storage.tensors import bits_of, bodies, nbytes_of, sparse_indices, tensors
+from onnxinit.storage.varints import Varints
 
 ModelLike = str | os.PathLike[str] | ModelProto
 
@@ -49,14 +51,14 @@ def load(given: ModelLike, without_data: bool = False) -> Model:
     if not model.proto.HasField("graph") or not (model.proto.opset_import or model.proto.ir_version in (1, 2)):
         raise OnnxInitError(f"{label} has no graph or no opset, so it is truncated or not ONNX. Export it again.")
     locate = cache(lambda location: paths.data_file(model.path, location, without_data))
-    unclaimed = dict(enumerate(ranges))
-    for tensor in tensors(model.proto):
+    unclaimed, walked = dict(enumerate(ranges)), list(bodies(model.proto))
+    for tensor in tensors(walked):
         _require_known_layout(tensor)
         if tensor.data_location == TensorProto.EXTERNAL:
             model.assign(tensor, _external(model, tensor, locate(notes(tensor).get("location", ""))), DATA_FILE)
         else:
             _adopt_inline(model, tensor, unclaimed)
-    for indices in sparse_indices(model.proto):
+    for indices in sparse_indices(walked):
         if indices.data_location == TensorProto.EXTERNAL:  # onnx's checker reads them, so they move into the proto.
             values = whole(_external(model, indices, locate(notes(indices).get("location", ""))))
             clear(indices)
@@ -100,7 +102,7 @@ def _require_known_layout(tensor: TensorProto) -> None:
     except KeyError:
         message = f"Tensor {tensor.name!r} has the unknown type {tensor.data_type}. Upgrade onnx, or export it again."
         raise OnnxInitError(message) from None
-    if min(tensor.dims, default=0) < 0:
+    if (dims := tensor.dims[:]) and min(dims) < 0:
         raise OnnxInitError(f"Tensor {tensor.name!r} has a negative size in {tensor.dims}. Export the model again.")
 
 
@@ -143,16 +145,36 @@ def _adopt_inline(model: Model, tensor: TensorProto, unclaimed: dict[int, range]
     values = getattr(tensor, home)
     if needed and not values and is_marked:
         model.assign(tensor, Absent(tensor.name, needed))
-    elif home in wire.PAYLOAD_FIELDS:
+    elif home == "raw_data" or home in _TYPED:
         data = values if home == "raw_data" else np.asarray(values, _TYPED[home]).tobytes()
-        number = wire.token_number(data)
-        source: Readable = InMemory(data)
-        if model.path and number in unclaimed:
-            span = unclaimed.pop(number)
-            source = FileRange(model.path, span.start, len(span))
+        source = _claim(model, data, unclaimed) or InMemory(data)
         _require_length(tensor, source.nbytes, needed)
         if needed >= wire.LARGE_BYTES:
             model.assign(tensor, source, home)
     else:
-        packed = bits_of(tensor.data_type) in (2, 4) and dtype_of(tensor.data_type).itemsize == 1
-        _require_length(tensor, len(values), needed if packed else math.prod(tensor.dims), "values")
+        _adopt_list(model, tensor, home, unclaimed)
+
+
+def _adopt_list(model: Model, tensor: TensorProto, home: str, unclaimed: dict[int, range]) -> None:
+    """Each entry is one value, or one byte of 2-bit or 4-bit ones."""
+    values, needed, bits = getattr(tensor, home), nbytes_of(tensor), bits_of(tensor.data_type)
+    may_be_token = home in wire.VARINT_FIELDS and len(values) == wire.TOKEN_BYTES
+    encoded = _claim(model, bytes(value & 0xFF for value in values), unclaimed) if may_be_token else None
+    entries = needed if bits in (2, 4) else math.prod(tensor.dims)
+    if encoded and needed >= wire.LARGE_BYTES and needed % entries == 0:
+        source = Varints(encoded, needed // entries)
+        _require_length(tensor, source.nbytes // (needed // entries), entries, "values")
+        model.assign(tensor, source, home)
+        return
+    if encoded:
+        tensor.ClearField(home)
+        with suppress(DecodeError):  # Its length then shows the damage.
+            tensor.MergeFromString(wire.field(home, whole(encoded)))
+    _require_length(tensor, len(getattr(tensor, home)), entries, "values")
+
+
+def _claim(model: Model, data: bytes, unclaimed: dict[int, range]) -> FileRange | None:
+    """Return the part of the file that this stands for, if it is a token."""
+    number = wire.token_number(data)
+    span = unclaimed.pop(number, None) if number is not None else None
+    return FileRange(model.path, span.start, len(span)) if span and model.path else None

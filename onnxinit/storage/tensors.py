@@ -6,10 +6,13 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, TensorProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, SparseTensorProto, TensorProto, helper
+
+Body = tuple[GraphProto | FunctionProto, list[AttributeProto]]
 
 DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data", "string_data")
 _PACKED_BITS = {"int2": 2, "int4": 4, "float4_": 4, "float6_": 6}
+_GRAPH_ATTRIBUTES = {AttributeProto.GRAPH, AttributeProto.GRAPHS, AttributeProto.UNDEFINED}
 _SPARSE_ATTRIBUTES = {AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS}
 _TENSOR_ATTRIBUTES = {AttributeProto.TENSOR, AttributeProto.TENSORS, AttributeProto.UNDEFINED, *_SPARSE_ATTRIBUTES}
 
@@ -31,7 +34,7 @@ def bits_of(data_type: int) -> int:
 
 
 def nbytes_of(tensor: TensorProto) -> int:
-    return (math.prod(tensor.dims) * bits_of(tensor.data_type) + 7) // 8
+    return (math.prod(tensor.dims[:]) * bits_of(tensor.data_type) + 7) // 8
 
 
 def graphs_in(attribute: AttributeProto) -> Iterable[GraphProto]:
@@ -39,28 +42,35 @@ def graphs_in(attribute: AttributeProto) -> Iterable[GraphProto]:
 
 
 def tensors_in(attribute: AttributeProto) -> list[TensorProto]:
-    if attribute.type not in _TENSOR_ATTRIBUTES:
+    kind = attribute.type
+    if kind not in _TENSOR_ATTRIBUTES:
         return []
-    sparse = [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else attribute.sparse_tensors
-    dense = [attribute.t] if attribute.HasField("t") else attribute.tensors
-    return [*dense, *(tensor.values for tensor in sparse)]
+    dense = [attribute.t] if attribute.HasField("t") else [*attribute.tensors]
+    return dense if kind == AttributeProto.TENSOR else dense + [tensor.values for tensor in _sparse_in(attribute)]
 
 
-def bodies(model: ModelProto) -> Iterator[tuple[GraphProto | FunctionProto, list[AttributeProto]]]:
+def _sparse_in(attribute: AttributeProto) -> Iterable[SparseTensorProto]:
+    return [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else attribute.sparse_tensors
+
+
+def bodies(model: ModelProto) -> Iterator[Body]:
     """Yield every graph and function at any depth, each with the attributes that stand directly in it."""
     pending: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
     pending += [graph for info in model.training_info for graph in (info.initialization, info.algorithm)]
     for body in pending:
-        attributes = [attribute for node in body.node for attribute in node.attribute]
+        attributes = [attribute for node in body.node for attribute in node.attribute[:]]
         if isinstance(body, FunctionProto):
             attributes += body.attribute_proto
-        pending += [graph for attribute in attributes for graph in graphs_in(attribute)]
+        pending += [graph for each in attributes if each.type in _GRAPH_ATTRIBUTES for graph in graphs_in(each)]
         yield body, attributes
 
 
-def tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Yield every tensor that holds values, which leaves out the indices of sparse ones."""
-    for body, attributes in bodies(model):
+def tensors(model: ModelProto | Iterable[Body]) -> Iterator[TensorProto]:
+    """Yield every tensor that holds values, which leaves out the indices of sparse ones.
+
+    Walking a model is slow, so a caller that has its `bodies` can pass those.
+    """
+    for body, attributes in bodies(model) if isinstance(model, ModelProto) else model:
         if isinstance(body, GraphProto):
             yield from body.initializer
             yield from (sparse.values for sparse in body.sparse_initializer)
@@ -68,9 +78,8 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
             yield from tensors_in(attribute)
 
 
-def sparse_indices(model: ModelProto) -> Iterator[TensorProto]:
-    for body, attributes in bodies(model):
+def sparse_indices(walked: Iterable[Body]) -> Iterator[TensorProto]:
+    for body, attributes in walked:
         sparse = list(body.sparse_initializer) if isinstance(body, GraphProto) else []
-        for attribute in (each for each in attributes if each.type in _SPARSE_ATTRIBUTES):
-            sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
+        sparse += [tensor for each in attributes if each.type in _SPARSE_ATTRIBUTES for tensor in _sparse_in(each)]
         yield from (tensor.indices for tensor in sparse)

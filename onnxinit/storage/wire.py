@@ -17,10 +17,11 @@ from onnx import ModelProto, TensorProto
 T = TypeVar("T")
 
 LARGE_BYTES = 1024  # onnx's own threshold for external data; shapes and axes stay below it
-PAYLOAD_FIELDS = {"raw_data": 9, "float_data": 4, "double_data": 10}  # each holds plain little-endian values
+VARINT_FIELDS = {"int32_data": 5, "int64_data": 7, "uint64_data": 11}
+PAYLOAD_FIELDS = {"raw_data": 9, "float_data": 4, "double_data": 10, **VARINT_FIELDS}  # three of plain values first
 MAX_DEPTH = 100  # protobuf's own limit on nested messages
 TOKEN_BYTES = 24  # a whole number of floats and of doubles
-_MARK = os.urandom(8).hex().encode()  # ASCII, so it is no NaN in a typed field; random, so no file holds it
+_MARK = os.urandom(8).hex().encode()  # ASCII, so it is valid in a typed field; random, so no file holds it
 _VARINT, _LENGTH, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 _HEADER_BYTES = 20  # a tag and a length, each at most ten bytes
 
@@ -136,6 +137,8 @@ _ROUTES = _routes()
 
 
 def _read_varint(data: bytes, start: int) -> tuple[int, int]:
+    if start < len(data) and data[start] < 0x80:  # as nearly all are
+        return data[start], start + 1
     value = shift = 0
     for byte in data[start : start + 10]:
         value |= (byte & 0x7F) << shift

@@ -9,26 +9,27 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
+from onnxinit.cores import MAX_THREADS, usable_cores
 from onnxinit.errors import OnnxInitError
 from onnxinit.storage import paths, text, wire
 from onnxinit.storage.load import MAX_FILE_BYTES
 from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
 from onnxinit.storage.sources import FileRange, InMemory, Source, whole
 from onnxinit.storage.tensors import tensors
+from onnxinit.storage.varints import Varints
 
 Progress = Callable[[int, int], None]  # bytes written, bytes in all
 Layout = list[tuple[int, Source]]  # each source with its offset in the file
 
 PAGE_BYTES = 4096  # the alignment that the ONNX specification advises, so that a runtime can map the data
 BATCH_BYTES = 1 << 18
-MAX_WORKERS = 16  # each holds a few chunks; more would outrun any disk and break the memory promise
 
 
 def write(model: Model, path: Path, name_data: Callable[[], str], external: bool, progress: Progress | None) -> None:
     """Write the model. Tensors go where they were, if they fit. `name_data` is asked if a data file is needed."""
     proto, data_name, is_text = model.copy().proto, cache(name_data), text.text_format(path)
     linked = [(tensor, model.source(tensor), own) for tensor in tensors(proto) if (own := notes(tensor))]
-    inline_bytes = sum(source.nbytes for _, source, own in linked if source and own[HOME] != DATA_FILE)
+    inline_bytes = sum(_as_stored(source).nbytes for _, source, own in linked if source and own[HOME] != DATA_FILE)
     # A link is longer than the tags and lengths that replace it, so this sum errs on the safe side.
     external = external or inline_bytes + proto.ByteSize() > MAX_FILE_BYTES
     inline: list[Source] = []
@@ -39,6 +40,7 @@ def write(model: Model, path: Path, name_data: Callable[[], str], external: bool
         if external or home == DATA_FILE:
             _point(tensor, data_name(), _append(data, source), source.nbytes)
         else:
+            source = _as_stored(source) if home in wire.VARINT_FIELDS else source
             tensor.MergeFromString(wire.field(home, whole(source) if is_text else wire.token(len(inline))))
             inline.append(source)
     layout: Layout = []
@@ -46,6 +48,10 @@ def write(model: Model, path: Path, name_data: Callable[[], str], external: bool
     for piece in pieces:
         layout.append((_end(layout), InMemory(piece) if isinstance(piece, bytes) else piece))
     stream({path: layout, path.with_name(data_name()): data} if data else {path: layout}, progress)
+
+
+def _as_stored(source: Source) -> Source:
+    return source.encoded if isinstance(source, Varints) else source
 
 
 def _nbytes(source: Source) -> int:
@@ -62,7 +68,7 @@ def to_proto(model: Model) -> ModelProto:
             if home in ("raw_data", DATA_FILE):
                 tensor.raw_data = whole(source)
             else:
-                tensor.MergeFromString(wire.field(home, whole(source)))
+                tensor.MergeFromString(wire.field(home, whole(_as_stored(source))))
     return proto
 
 
@@ -158,7 +164,7 @@ def _fill(path: Path, layout: Layout, advance: Callable[[int], None]) -> None:
         except BaseException as failure:
             failures.append(failure)
 
-    workers = min(os.cpu_count() or 1, MAX_WORKERS, 1 + _end(layout) // InMemory.chunk_bytes)
+    workers = min(usable_cores(), MAX_THREADS, 1 + _end(layout) // InMemory.chunk_bytes)
     threads = [threading.Thread(target=work, daemon=True) for _ in range(workers - 1)]
     for thread in threads:
         thread.start()

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxinit.constants import noise
 from onnxinit.constants.rebuild import are_short, rebuild, without_broadcast
-from onnxinit.constants.short import FEW, SINGLE_EPS, Precision
+from onnxinit.constants.short import FEW, SINGLE_EPS, Precision, distinct
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph, Holding
 from onnxinit.graph.records import Source, find_sources
@@ -46,7 +46,7 @@ class Constancy:
         self._graph, self._quantization = graph, quantization
         self._proofs: dict[object, str | None] = {}  # by content, since each layer may have a copy of one mask
         self.proof, self.is_doubtful = cache(self._proof), cache(self._is_doubtful)
-        self._is_noise_at_a_glance = cache(self._glance)
+        self._is_noise_at_a_glance, self._is_noise_inside = cache(self._glance), cache(self._look_inside)
 
     @cached_property
     def sources(self) -> dict[Stored, Source]:
@@ -79,9 +79,9 @@ class Constancy:
         if not stored.is_float and (not self._step(stored) or stored.size <= 2 * FEW):
             return bool(self._step(stored))  # So few codes cannot tell a rounded filter from a weight.
         block = self._blocks(stored, 1)[0]
-        is_regular = stored.size > FEW and not self._is_noise(stored, block)
+        is_regular = stored.size > FEW and not self._is_noise_inside(stored)
         # Many values that all fit a half-precision type were made in it, and recur by chance.
-        precision = self._precisions(stored, block)[-1 if len(np.unique(block)) > FEW else 0]
+        precision = self._precisions(stored, block)[-1 if len(distinct(block)) > FEW else 0]
         return is_regular or noise.hints_at_formula(block, precision)
 
     def is_short(self, stored: Stored, odds: float) -> bool:
@@ -176,6 +176,9 @@ class Constancy:
             return True
         if stored.size <= ALWAYS_TRIED_VALUES:
             return False
+        return self._is_noise_inside(stored)
+
+    def _look_inside(self, stored: Stored) -> bool:
         return self._is_noise(stored, self._blocks(stored, 1)[0])
 
     def _blocks(self, stored: Stored, count: int) -> list[Array]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxinit.constants.short import ALONE, FEW, LIKELY, SUPPORTED
+from onnxinit.constants.short import ALONE, FEW, LIKELY, SUPPORTED, distinct
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph
 from onnxinit.graph.records import Source
@@ -124,7 +124,7 @@ class Policy:
             return None
         if stored.size == 1 and self._is_epsilon(stored, use):
             return Proof("place", "an epsilon")
-        if place.slot in MOST_LEVELS and len(np.unique(stored.read())) > MOST_LEVELS[place.slot]:
+        if place.slot in MOST_LEVELS and len(distinct(stored.read())) > MOST_LEVELS[place.slot]:
             return Proof("values", "a count") if (np.diff(stored.read()) == 1).all() else None
         is_varied_parameter = source is Source.PARAMETER and stored.constant() is None
         if not is_varied_parameter and self.constancy.is_short(stored, self._odds(stored, use, source)):

@@ -1,0 +1,35 @@
+"""What each command says about its result."""
+
+from collections.abc import Callable
+from typing import Any
+
+from onnxinit import records
+from onnxinit.cli.summaries import rewrites, runs, signals, tensors
+from onnxinit.cli.summaries.parts import Blocks, listed
+from onnxinit.cli.text import Line
+
+
+def summarize(result: object, verbose: bool) -> Blocks:
+    return _SUMMARIES[type(result)](result, verbose)
+
+
+def _folder(result: records.FolderResult[Any], verbose: bool) -> Blocks:
+    for position, each in enumerate(result.models):
+        yield from [""] * bool(position)
+        yield Line("Model", str(each.source))
+        yield from summarize(each, verbose)
+    yield from [""] * bool(result.copied or result.left_out)
+    yield from listed("Copied", result.copied, True)
+    yield from listed("Left out", result.left_out, verbose)
+
+
+_SUMMARIES: dict[type, Callable[[Any, bool], Blocks]] = {
+    records.ReinitResult: rewrites.reinit,
+    records.PreluResult: rewrites.prelu,
+    records.StripResult: rewrites.strip,
+    records.RefitResult: rewrites.refit,
+    records.Inspection: tensors.inspection,
+    records.VerifyResult: runs.verify,
+    records.FolderResult: _folder,
+    list: signals.signals,
+}

@@ -1,0 +1,33 @@
+"""Pieces that every summary uses."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from onnxinit.cli.text import Block, Line
+
+Blocks = Iterator[Block]
+
+ITEMS_SHOWN = 4  # of a list, without -v
+
+
+def listed(label: str, texts: Sequence[str], verbose: bool) -> Blocks:
+    shown = texts if verbose or len(texts) <= ITEMS_SHOWN else texts[: ITEMS_SHOWN - 1]
+    more = [f"and {len(texts) - len(shown)} more; -v lists them"] * (len(shown) < len(texts))
+    for position, text in enumerate([*shown, *more]):
+        yield Line("" if position else label, text)
+
+
+def by_reason(items: Sequence[tuple[str, str | None]], verbose: bool) -> list[str]:
+    if verbose:
+        return [f"{name}: {reason}" for name, reason in items]
+    first = {reason: name for name, reason in reversed(items)}
+    counts = Counter(reason for _, reason in items)
+    return [f"{first[reason]}{f' and {count - 1} more' * (count > 1)}: {reason}" for reason, count in counts.items()]
+
+
+def shape_text(shape: Sequence[int] | None) -> str:
+    return "" if shape is None else f"[{','.join(map(str, shape))}]"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%" if share < 9 else f"{share:.3g} times their size"

@@ -1,0 +1,111 @@
+"""What a rewrite did."""
+
+import math
+from collections.abc import Sequence
+
+from onnxinit import records
+from onnxinit.cli.summaries.parts import Blocks, by_reason, listed, percent, shape_text
+from onnxinit.cli.summaries.runs import verification
+from onnxinit.cli.summaries.tensors import assumed, rule_text, tensor_table, totals
+from onnxinit.cli.text import Line, Table, counted
+from onnxinit.storage.paths import data_path
+
+
+def reinit(result: records.ReinitResult, verbose: bool) -> Blocks:
+    if verbose:
+        yield tensor_table(result.tensors, spreads=False)
+    yield Line("Rule", f"{'like the source' if result.disclosure else rule_text(result.rule)}, seed {result.seed}")
+    yield from totals(result.tensors, result.learned_remaining)
+    yield from assumed(result.tensors)
+    if result.relus:
+        yield from _relus(result.relus, verbose)
+    if result.batchnorms:
+        restored = [norm.name for norm in result.batchnorms if norm.restored]
+        yield Line("BatchNorm", f"restored after {len(restored)} of {counted(len(result.batchnorms), 'convolution')}")
+        yield from listed("", restored, verbose)
+        left = [(norm.name, norm.reason) for norm in result.batchnorms if not norm.restored]
+        yield from listed("Left alone", by_reason(left, verbose), True)
+    if result.calibration is not None:
+        unset = [(layer.name, layer.reason) for layer in result.calibration if layer.gain is None]
+        yield Line(
+            "Calibrated", f"{len(result.calibration) - len(unset)} of {counted(len(result.calibration), 'layer')}"
+        )
+        yield from listed("Not set", by_reason(unset, verbose), verbose)
+    if taken := result.disclosure:
+        what = (
+            "each tensor:"
+            if taken.measured_on == "tensors"
+            else f"{counted(taken.layers, 'layer')} on {taken.measured_on}:"
+        )
+        yield Line(
+            "Disclosed",
+            f"statistics of {what} {counted(taken.numbers, 'number')}, at most {counted(taken.bits, 'bit')}",
+        )
+    yield from listed("Note", result.notes, True)
+    yield from _anonymized(result.anonymized, verbose)
+    if result.scrubbed and (result.scrubbed.removed or verbose):
+        yield from _scrubbed(result.scrubbed)
+    yield from _written(result, verbose)
+
+
+def prelu(result: records.PreluResult, verbose: bool) -> Blocks:
+    if verbose:
+        yield Table(("relu~", "slope"), [(relu.name, shape_text(relu.slope_shape) or "stays") for relu in result.relus])
+    yield from _relus(result.relus, verbose)
+    yield from _written(result, verbose)
+    if result.verification.zero_slope_change is not None:
+        yield Line("Proved", "with slopes of 0 it matches the source")
+    if result.slope:
+        moved = max((output.change or 0 for output in result.verification.outputs), default=None)
+        effect = "changes the outputs" if moved is None else f"moves the outputs by {percent(moved)}"
+        yield Line("Note", f"A slope of {result.slope:g} {effect}. --slope 0 keeps a trained model's function.")
+
+
+def strip(result: records.StripResult, verbose: bool) -> Blocks:
+    if verbose:
+        yield tensor_table(result.tensors, spreads=False)
+    yield from totals(result.tensors, result.learned_remaining)
+    yield from assumed(result.tensors)
+    yield from _anonymized(result.anonymized, verbose) if result.anonymized else _scrubbed(result.scrubbed)
+    if result.weights_file and not result.dry_run:
+        yield Line("Weights", f"in {result.weights_file}, which is yours to keep private")
+    yield from _written(result, verbose, "a temporary refill ran ")
+
+
+def refit(result: records.RefitResult, verbose: bool) -> Blocks:
+    yield Line(
+        "Refitted", counted(len(result.given), "tensor") + f", {len(result.cast):,} of them cast" * bool(result.cast)
+    )
+    yield Line("Not given", counted(len(result.not_given), "learned tensor"))
+    yield from listed("", result.not_given, verbose)
+    yield from _written(result, verbose)
+
+
+def _relus(relus: Sequence[records.ReluReport], verbose: bool) -> Blocks:
+    swapped = [relu for relu in relus if relu.swapped]
+    slopes = sum(math.prod(relu.slope_shape or ()) for relu in swapped)
+    yield Line("Swapped", f"{len(swapped)} of {counted(len(relus), 'Relu')}, {counted(slopes, 'slope')}")
+    yield from listed("Shared", by_reason([(relu.name, relu.reason) for relu in swapped if relu.reason], verbose), True)
+    yield from listed(
+        "Stayed", by_reason([(each.name, each.reason) for each in relus if not each.swapped], verbose), True
+    )
+
+
+def _anonymized(anonymized: records.Anonymized | None, verbose: bool) -> Blocks:
+    if anonymized:
+        yield from [Table(("new", "old~"), list(anonymized.names.items()))] * verbose
+        yield Line("Renamed", f"{counted(len(anonymized.names), 'name')}; -v or --json maps them to the old ones")
+        yield Line("Remains", ", ".join(anonymized.remaining))
+
+
+def _scrubbed(scrubbed: records.Scrubbed) -> Blocks:
+    yield Line("Scrubbed", f"{counted(scrubbed.removed, 'text')} with a path, a stack trace or source code")
+    yield from listed("Remains", scrubbed.remaining, True)
+
+
+def _written(result: records.Written, verbose: bool, what: str = "") -> Blocks:
+    yield Line("Dry run", f"would write {result.output}") if result.dry_run else Line("Wrote", "", str(result.output))
+    if result.output and result.data_file and result.data_file != (usual := data_path(result.output)):
+        yield Line("Data", f"in {result.data_file.name}, since {usual.name} was not onnxinit's to replace")
+    if not result.dry_run:
+        yield from verification(result.verification, verbose, what)

@@ -1,0 +1,54 @@
+"""What a run showed."""
+
+from onnxinit import records
+from onnxinit.cli.summaries.parts import ITEMS_SHOWN, Blocks, listed, percent, shape_text
+from onnxinit.cli.text import Line, counted, number
+
+
+def verify(result: records.VerifyResult, verbose: bool) -> Blocks:
+    if result.verification.status != "skipped":  # as it is in the partial result of a failure
+        yield from verification(result.verification, verbose)
+    if audit := result.audit:
+        yield from listed("Interface", audit.interface_changes or ["the same as the source's"], verbose)
+        yield Line("Survivors", f"{len(audit.survivors)} of {counted(audit.learned_tensors, 'learned tensor')}")
+        yield from listed("", [f"{each.name}, in {each.found_in}" for each in audit.survivors], verbose)
+        if audit.disclosed:
+            yield Line("Disclosed", f"as a stand-in, it has the outline of {counted(len(audit.disclosed), 'vector')}")
+        if audit.outputs_match:
+            yield Line("Warning", "The outputs match the source's, so it computes what the source does.")
+        if audit.weightless:
+            yield Line("Warning", "The source has no weights, so they could not be looked for.")
+    if timing := result.timing:
+        ours, theirs = (f"{1000 * seconds:.4g} ms" for seconds in (timing.seconds, timing.source_seconds))
+        yield Line("Time", f"{ours}, and the source {theirs} (medians of {timing.runs} runs in turns)")
+        same = [
+            "the same as the source's, once optimized" if timing.operator_changes == () else "cannot be compared here"
+        ]
+        yield from listed("Operators", timing.operator_changes or same, verbose)
+
+
+def verification(found: records.Verification, verbose: bool, what: str = "") -> Blocks:
+    if found.status != "verified":
+        yield Line("Verified", "no" if found.status == "unverified" else "no, as --no-verify was given")
+        return
+    inputs = [f"{name}:{shape_text(shape)}" for name, shape in found.input_shapes.items()]
+    shown = inputs if verbose else inputs[: ITEMS_SHOWN - 1] + ["..."] * (len(inputs) >= ITEMS_SHOWN)
+    yield Line("Verified", f"{what}on {found.provider}, with {' '.join(shown) or 'no inputs'}")
+    yield from listed("Output", [_output(output) for output in found.outputs], verbose)
+    if found.device_nodes is not None and found.cpu_nodes is not None:
+        yield Line("Nodes", f"{found.device_nodes:,} on the device, {len(found.cpu_nodes):,} on the CPU")
+        yield from listed("On the CPU", found.cpu_nodes, verbose)
+    if found.cpu_difference is not None:
+        yield Line("From CPU", f"the outputs are {number(found.cpu_difference)} away, relative to their size")
+    yield from listed("Warning", found.warnings, True)
+
+
+def _output(output: records.OutputReport) -> str:
+    parts = [f"{output.name} {output.dtype}{shape_text(output.shape)}"]
+    if output.std is not None:
+        parts.append(f"std {number(output.std)}, peak {number(output.peak)}")
+    if output.source_shape not in (None, output.shape):
+        parts.append(f"the source's is {shape_text(output.source_shape)}")
+    if output.change is not None:
+        parts.append(f"moved by {percent(output.change)}")
+    return ", ".join(parts)

@@ -1,0 +1,121 @@
+"""The stored tensors and their verdicts."""
+
+import shlex
+from collections.abc import Sequence
+
+from onnxinit import records
+from onnxinit.cli.summaries.parts import Blocks, by_reason, listed, shape_text
+from onnxinit.cli.text import Line, Table, counted, number
+from onnxinit.constants.short import FEW
+from onnxinit.draw.rules import Rule
+
+MAX_LISTED = 40  # learned tensors, without -v. More would push what needs a decision off the screen.
+Rows = Sequence[records.TensorReport]
+
+
+def inspection(result: records.Inspection, verbose: bool) -> Blocks:
+    """What needs a decision comes first, then what is handed over, and then what goes."""
+    tensors = result.tensors
+    decisions = [*_refused(tensors, verbose), *assumed(tensors)]
+    labels = dict.fromkeys(", ".join(tensor.labels) for tensor in tensors if tensor.labels)
+    decisions += listed("Labels", list(labels), True)
+    yield from [*decisions, ""] if decisions else ()
+    settings = [each for each in tensors if _is_setting(each)]
+    if verbose:
+        yield tensor_table(tensors, spreads=True)
+    else:
+        kept = [each for each in tensors if each.action == "kept" and not _is_setting(each)]
+        going = [each for each in tensors if each.action in ("drawn", "reset")]
+        yield from [_kept_table(kept)] if kept else ()
+        yield from (
+            [tensor_table(going, spreads=True) if len(going) <= MAX_LISTED else _role_table(going)] if going else ()
+        )
+    yield Line("Rule", rule_text(result.rule))
+    yield from totals(tensors, result.learned_remaining)
+    if settings and not verbose:
+        yield Line("", f"{len(settings):,} of them are settings of up to {FEW} values; -v lists every tensor")
+
+
+def _is_setting(tensor: records.TensorReport) -> bool:
+    return tensor.action == "kept" and not tensor.learned and tensor.size <= FEW
+
+
+def _refused(tensors: Rows, verbose: bool) -> Blocks:
+    refused = [(each.name, each.reason) for each in tensors if each.action == "refused"]
+    yield from listed("Decide", by_reason(refused, verbose), True)
+    if refused:
+        yield Line("", "reinit refuses these. --keep leaves one as it is, and --learned fills one without values.")
+
+
+def _kept_table(tensors: Rows) -> Table:
+    """Each layer may have its own copy of one table, so those that are alike share a row."""
+    alike: dict[tuple[str, str, str], list[str]] = {}
+    for each in tensors:
+        alike.setdefault((shape_text(each.shape), each.evidence, each.reason), []).append(each.name)
+    rows = [(names[0], f"{len(names):,}", *facts) for facts, names in alike.items()]
+    return Table(("kept~", "alike>", "shape", "evidence", "reason~"), rows)
+
+
+def _role_table(tensors: Rows) -> Table:
+    roles: dict[tuple[str, str], list[records.TensorReport]] = {}
+    for each in tensors:
+        roles.setdefault((each.role, each.action), []).append(each)
+    rows = [
+        (*key, f"{len(group):,}", f"{sum(each.size for each in group):,}", group[0].name)
+        for key, group in roles.items()
+    ]
+    return Table(("learned", "verdict", "tensors>", "values>", "such as~"), rows)
+
+
+def rule_text(rule: Rule) -> str:
+    magnitude = f"{rule.magnitude:.4g}{' / (1 + slope^2)' * rule.follows_slope}"
+    fans = "" if rule.fan_rule == "shape" else f" by {rule.fan_rule}"
+    return f"{rule.rnd_type}, fan {rule.factor_type}{fans}, magnitude {magnitude}"
+
+
+def tensor_table(tensors: Rows, spreads: bool) -> Table:
+    def becomes(tensor: records.TensorReport) -> str:
+        if tensor.std:
+            around = f" around {number(tensor.mean)}" if tensor.mean else ""
+            return f"{tensor.action}, std {number(tensor.std)}{around}"
+        return tensor.action if tensor.mean is None else f"{tensor.action} to {number(tensor.mean)}"
+
+    rows = [
+        (
+            each.name,
+            shape_text(each.shape),
+            each.dtype,
+            each.role,
+            f"{each.fan_in:.9g}/{each.fan_out:.9g}" if each.fan_in else "",
+            *[number(each.spread)] * spreads,
+            becomes(each),
+            each.evidence,
+            f"{each.reason} ({each.layer})" if each.layer else each.reason,
+        )
+        for each in tensors
+    ]
+    headers = ("tensor~", "shape", "type", "role", "fans>", *["spread>"] * spreads, "verdict", "evidence", "reason~")
+    return Table(headers, rows, spare=("type", "reason", "spread", "fans", "role"))
+
+
+def totals(tensors: Rows, learned_remaining: int) -> Blocks:
+    labels = {"drawn": "Redrawn", "reset": "Reset", "stripped": "Stripped", "refused": "Refused", "kept": "Kept"}
+    for action, label in labels.items():
+        sizes = [tensor.size for tensor in tensors if tensor.action == action]
+        if sizes or action == "kept":
+            remain = (
+                f"; {counted(learned_remaining, 'learned value')} remain" if learned_remaining else "; none learned"
+            )
+            text = f"{counted(len(sizes), 'tensor')}, {counted(sum(sizes), 'value')}"
+            yield Line(label, text + remain * (action == "kept" and bool(sizes)))
+
+
+def assumed(tensors: Rows) -> Blocks:
+    """Every one is named, even without -v, since a constant must not change unannounced."""
+    doubtful = {each.name: each for each in tensors if each.evidence == "assumed" and each.action != "refused"}
+    if doubtful:
+        yield Line("Assumed", f"{counted(len(doubtful), 'tensor')} replaced on no evidence. To save a constant, add:")
+        for name, tensor in doubtful.items():
+            yield Line(
+                "", f"  # {tensor.dtype}{shape_text(tensor.shape)}, {tensor.reason}", f"--keep {shlex.quote(name)}"
+            )
