@@ -6,10 +6,14 @@ Names are imported when first used, so that the command line's help needs neithe
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from onnxinit.draw.rules import FactorType as FactorType
+    from onnxinit.draw.rules import FanRule as FanRule
+    from onnxinit.draw.rules import RndType as RndType
     from onnxinit.draw.rules import Rule as Rule
+    from onnxinit.draw.rules import Scheme as Scheme
     from onnxinit.errors import CannotRunError as CannotRunError
     from onnxinit.errors import OnnxInitError as OnnxInitError
     from onnxinit.pipeline.folder import inspect_all as inspect_all
@@ -27,7 +31,7 @@ if TYPE_CHECKING:
     from onnxinit.records import *  # noqa: F403
 else:
     _NAMES = {
-        "draw.rules": "Rule",
+        "draw.rules": "FactorType FanRule RndType Rule Scheme",
         "errors": "CannotRunError OnnxInitError",
         "pipeline.folder": "inspect_all reinit_all strip_all verify_all",
         "pipeline.inspect": "inspect",
@@ -37,7 +41,8 @@ else:
         "pipeline.signal": "signal",
         "pipeline.strip": "strip",
         "pipeline.verify": "verify",
-        "records": "Audit Inspection LayerGain LayerSignal OutputReport PreluResult ReinitResult ReluReport Scrubbed "
+        "records": "Action Evidence Status Audit Inspection LayerGain LayerSignal OutputReport PreluResult "
+        "ReinitResult ReluReport Scrubbed "
         "Anonymized Disclosure FolderResult NormReport RefitResult Timing Trainable "
         "Signal StripResult Survivor TensorReport Verification VerifyResult",
     }

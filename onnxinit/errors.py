@@ -6,13 +6,19 @@ NAMES_SHOWN = 3
 
 
 class OnnxInitError(Exception):
-    """Bad input, a failed verification or nothing to change. The message names the cause and the next step."""
+    """Bad input, a failed verification or nothing to change. The message names the cause and the next step.
+
+    Example: `with contextlib.suppress(onnxinit.OnnxInitError): onnxinit.reinit("absent.onnx")`
+    """
 
     result: object = None  # what had been found by then, if anything
 
 
 class CannotRunError(OnnxInitError):
-    """ONNX Runtime cannot load the model here, or cannot run it on the inputs at hand."""
+    """ONNX Runtime cannot load the model here, or cannot run it on the inputs at hand.
+
+    Example: `with contextlib.suppress(onnxinit.CannotRunError): onnxinit.signal("model.onnx")`
+    """
 
 
 def some(names: Iterable[str], most: int = NAMES_SHOWN) -> str:

@@ -13,11 +13,17 @@ from onnxinit.draw.rules import Rule
 Action = Literal["drawn", "reset", "kept", "stripped", "refused"]
 Evidence = Literal["user", "exporter", "place", "values", "assumed"]
 Status = Literal["verified", "unverified", "skipped"]
+MeasuredOn = Literal["given inputs", "made-up inputs", "tensors"]
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class TensorReport:
+    """One stored value, with its verdict and what becomes of it.
+
+    Example: `onnxinit.inspect("model.onnx").tensors[0].fan_in`
+    """
+
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -38,6 +44,11 @@ class TensorReport:
 
 @dataclass(frozen=True)
 class ReluReport:
+    """What became of one Relu.
+
+    Example: `onnxinit.relu_to_prelu("model.onnx").relus[0].slope_shape`
+    """
+
     name: str
     swapped: bool
     slope_shape: tuple[int, ...] | None
@@ -46,6 +57,11 @@ class ReluReport:
 
 @dataclass(frozen=True)
 class NormReport:
+    """Whether one convolution got a BatchNormalization.
+
+    Example: `onnxinit.reinit("model.onnx", batchnorm=True).batchnorms[0].reason`
+    """
+
     name: str  # of a convolution
     restored: bool
     reason: str | None  # why it has no new BatchNormalization
@@ -53,6 +69,11 @@ class NormReport:
 
 @dataclass(frozen=True, eq=False)
 class Trainable:
+    """A learned tensor for a training loop. NumPy takes it as its values.
+
+    Example: `onnxinit.trainable("model.onnx")["0.weight"].values.shape`
+    """
+
     role: str  # such as weight, embedding, bias, scale or slope
     values: NDArray[Any]
     is_statistic: bool  # a running mean or variance, which gets no gradient
@@ -64,6 +85,11 @@ class Trainable:
 
 @dataclass(frozen=True)
 class OutputReport:
+    """One output of a run.
+
+    Example: `onnxinit.verify("model.onnx").verification.outputs[0].peak`
+    """
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -75,6 +101,11 @@ class OutputReport:
 
 @dataclass(frozen=True)
 class Verification:
+    """What running a model showed.
+
+    Example: `onnxinit.verify("model.onnx").verification.status == "verified"`
+    """
+
     status: Status
     reason: str | None = None  # why it is unverified, and what helps
     provider: str | None = None
@@ -89,6 +120,11 @@ class Verification:
 
 @dataclass(frozen=True)
 class LayerGain:
+    """What calibration did to one layer.
+
+    Example: `onnxinit.reinit("model.onnx", calibrate=True).calibration[0].gain`
+    """
+
     name: str
     gain: float | None
     reason: str | None  # why it has none
@@ -97,22 +133,35 @@ class LayerGain:
 
 @dataclass(frozen=True)
 class Disclosure:
-    """What a stand-in took from its source."""
+    """What a stand-in took from its source.
+
+    Example: `onnxinit.reinit("model.onnx", like_source=True).disclosure.bits`
+    """
 
     numbers: int
     bits: int  # at most
     layers: int  # and norms, whose outputs were matched
-    measured_on: str  # "given inputs", "made-up inputs", or "tensors" if the source does not run
+    measured_on: MeasuredOn  # "tensors" if the source does not run
 
 
 @dataclass(frozen=True)
 class Anonymized:
+    """The names that went, and those that stayed.
+
+    Example: `onnxinit.strip("model.onnx", anonymize=True).anonymized.names`
+    """
+
     names: dict[str, str]  # the old one for each new one. The file does not hold them.
     remaining: tuple[str, ...]  # the names that callers or runtimes need
 
 
 @dataclass(frozen=True)
 class Timing:
+    """A model's latency beside its source's.
+
+    Example: `onnxinit.verify("fresh.onnx", "model.onnx", time=True).timing.seconds`
+    """
+
     seconds: float  # the median run
     source_seconds: float
     runs: int  # of each, in turns
@@ -121,12 +170,19 @@ class Timing:
 
 @dataclass(frozen=True)
 class Scrubbed:
+    """How many texts about the author's machine were removed, and what metadata remains.
+
+    Example: `onnxinit.strip("model.onnx").scrubbed.remaining`
+    """
+
     removed: int
     remaining: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Written:
+    """What every rewrite returns."""
+
     source: Path | None
     output: Path | None  # None for a ModelProto that was given no output
     dry_run: bool
@@ -137,6 +193,11 @@ class Written:
 
 @dataclass(frozen=True, kw_only=True)
 class ReinitResult(Written):
+    """What `reinit` did.
+
+    Example: `onnxinit.reinit("model.onnx", only="10.*").learned_remaining`
+    """
+
     rule: Rule
     seed: int
     tensors: tuple[TensorReport, ...]
@@ -152,12 +213,22 @@ class ReinitResult(Written):
 
 @dataclass(frozen=True, kw_only=True)
 class PreluResult(Written):
+    """What `relu_to_prelu` did.
+
+    Example: `onnxinit.relu_to_prelu("model.onnx").verification.zero_slope_change`
+    """
+
     slope: float
     relus: tuple[ReluReport, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class StripResult(Written):
+    """What `strip` did.
+
+    Example: `onnxinit.strip("model.onnx").output.stat().st_size`
+    """
+
     tensors: tuple[TensorReport, ...]
     learned_remaining: int
     scrubbed: Scrubbed
@@ -167,6 +238,11 @@ class StripResult(Written):
 
 @dataclass(frozen=True, kw_only=True)
 class RefitResult(Written):
+    """What `refit` did.
+
+    Example: `onnxinit.refit("fresh.onnx", "model.onnx").not_given`
+    """
+
     given: tuple[str, ...]
     cast: tuple[str, ...]  # of those, the floats that had another width
     not_given: tuple[str, ...]  # of the learned tensors
@@ -174,6 +250,11 @@ class RefitResult(Written):
 
 @dataclass(frozen=True)
 class Inspection:
+    """The plan that `reinit` would carry out.
+
+    Example: `onnxinit.inspect("model.onnx", keep="0.*").learned_remaining`
+    """
+
     source: Path | None
     rule: Rule
     tensors: tuple[TensorReport, ...]
@@ -182,12 +263,22 @@ class Inspection:
 
 @dataclass(frozen=True)
 class Survivor:
+    """A learned tensor of the source that the audit found.
+
+    Example: `onnxinit.verify("model.onnx", "model.onnx").audit.survivors[0].found_in`
+    """
+
     name: str
     found_in: str
 
 
 @dataclass(frozen=True)
 class Audit:
+    """What a model shares with its source.
+
+    Example: `onnxinit.verify("fresh.onnx", "model.onnx").audit.survivors`
+    """
+
     interface_changes: tuple[str, ...]
     learned_tensors: int
     survivors: tuple[Survivor, ...]
@@ -198,6 +289,11 @@ class Audit:
 
 @dataclass(frozen=True)
 class VerifyResult:
+    """What `verify` found.
+
+    Example: `onnxinit.verify("model.onnx", device="cpu").verification.warnings`
+    """
+
     source: Path | None
     verification: Verification
     audit: Audit | None
@@ -206,6 +302,11 @@ class VerifyResult:
 
 @dataclass(frozen=True)
 class FolderResult(Generic[Result]):
+    """The results for a model of several files.
+
+    Example: `onnxinit.reinit_all("trained", dry_run=True).left_out`
+    """
+
     source: Path  # the folder, or the one that holds all the files
     models: tuple[Result, ...]  # one for each file, in the order of their names
     output: Path | None = None
@@ -215,6 +316,11 @@ class FolderResult(Generic[Result]):
 
 @dataclass(frozen=True)
 class LayerSignal:
+    """The size of one layer's output.
+
+    Example: `max(layer.rms for layer in onnxinit.signal("model.onnx").layers)`
+    """
+
     name: str
     op_type: str
     rms: float | None  # None if the run did not reach it
@@ -225,6 +331,11 @@ class LayerSignal:
 
 @dataclass(frozen=True)
 class Signal:
+    """The size of every layer's output, and where it first goes wrong.
+
+    Example: `onnxinit.signal("model.onnx").vanishes_at`
+    """
+
     source: Path | None
     provider: str
     input_shapes: dict[str, tuple[int, ...]]

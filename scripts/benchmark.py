@@ -1,15 +1,17 @@
 """Time onnxinit beside its peers and its floor: whole processes, alternating, by the median.
 
-Usage: python scripts/benchmark.py FOLDER [peers] [memory] [inputs] [lsuv] [prelu] [--runs N]
+Usage: python scripts/benchmark.py FOLDER [PART ...] [--runs N]
 
-FOLDER holds the generated models, and needs 45 GB for `memory`. Prints the tables in docs/benchmarks.md.
+Prints the tables in docs/benchmarks.md, one for each name in PARTS. FOLDER holds the models, and needs 50 GB.
 Needs Linux and the `research` extra.
 """
 
 import argparse
 import compileall
+import json
 import math
 import os
+import re
 import shlex
 import shutil
 import statistics
@@ -25,12 +27,15 @@ BIN, HERE = Path(sys.executable).parent, Path(__file__).parent
 PEERS = [sys.executable, HERE / "benchmark_peers.py"]
 # Run as a file, since importing its package would import PyTorch too.
 RANDOMIZER = Path(find_spec("onnxruntime").origin).parent / "tools" / "onnx_randomizer.py"
-SCHEMES = ("xavier", "kaiming", "orthogonal")
+PUBLISHED = ("PP-OCRv4 recognizer", "MiniLM, int8", "Piper", "MiniLM", "Kokoro")
+SMALL = ("digits_cnn", "PP-OCR classifier", "Silero VAD", "PP-OCRv4 detector")
+FORMATS = ("float", "float16", "bfloat16", "int8", "float8e4m3fn", "4-bit")
+APART = ["--use_external_data_format", "--all_tensors_to_one_file"]
 
 
 def model(folder, name):
     """Another process makes it, since a child's peak memory starts at its parent's."""
-    path = folder / name / "model.onnx"
+    path = folder / re.sub(r"\W+", "-", name) / "model.onnx"
     if not path.exists():
         subprocess.run([sys.executable, HERE / "benchmark_models.py", name, path], check=True)
     return path
@@ -70,80 +75,153 @@ def header(*cells):
     print("|---" + "|--:" * (len(cells) - 1) + "|")
 
 
+def spelled(seconds, peak):
+    return f"{seconds:.2f} s, {peak:,.0f} MB" if peak else "fails"
+
+
+def nbytes(source):
+    return sum(path.stat().st_size for path in source.parent.iterdir())
+
+
+def reinit(source, out, *words):
+    return [BIN / "onnxinit", "reinit", source, "-o", out, "--kaiming", *words]
+
+
+def randomizer(source, out):
+    return [sys.executable, RANDOMIZER, "-m", source, "-o", out, *APART * (nbytes(source) > 2**31)]
+
+
+def published(folder, runs):
+    out, ratios = folder / "out" / "model.onnx", []
+    header("Model", "MB", "onnxinit", "ORT randomizer", "Theirs / ours", "Ours / `import onnx`", "Ours, verified")
+    for name in ("7B weights, 4-bit", *PUBLISHED[::-1], *SMALL[::-1]):
+        source = model(folder, name)
+        tools = {"ours": [reinit(source, out, "--no-verify")], "import": [[sys.executable, "-c", "import onnx"]]}
+        calibrated = ["--calibrate"] * (name == "Kokoro")  # It is not finite under the plain rule.
+        slow = {"theirs": [randomizer(source, out)], "verified": [reinit(source, out, *calibrated)]}
+        is_large = nbytes(source) > 1e9
+        found = medians(tools if is_large else tools | slow, out.parent, runs, 2)
+        found |= medians(slow, out.parent, 1) if is_large else {}
+        ours, theirs = found["ours"][0], found["theirs"][0]
+        ratios += [theirs / ours] * (name in PUBLISHED)
+        row(name, f"{nbytes(source) / 1e6:,.{0 if name not in SMALL else 1}f}", spelled(*found["ours"]),
+            spelled(*found["theirs"]), f"{theirs / ours:.1f}", f"{ours / found['import'][0]:.1f}",
+            f"{found['verified'][0]:.2f} s")  # fmt: skip
+    print(f"\nGeometric mean from 10 to 330 MB: {statistics.geometric_mean(ratios):.2f}")
+
+
+def formats(folder, runs):
+    out, sources = folder / "out" / "model.onnx", {name: model(folder, name) for name in FORMATS}
+    found = medians({name: [reinit(path, out, "--no-verify")] for name, path in sources.items()}, out.parent, runs, 2)
+    seconds = [found[name][0] * 1e9 / nbytes(path) for name, path in sources.items()]
+    header("For 1 GB", *FORMATS)
+    row("Seconds", *(f"{each:.2f}" for each in seconds))
+    row("Over float32", *(f"{each / seconds[0]:.2f}" for each in seconds))
+
+
 def peers(folder, runs):
     out = folder / "out" / "model.onnx"
-    header(
-        "Model", "onnxinit", "Floor", "ORT randomizer", "Polygraphy", "onnx-ir", "Fastest peer / ours", "Ours / floor"
-    )
-    for name, verified in (("100MB", False), ("500MB", False), ("4GB", False), ("500MB", True)):
-        source, external, weightless = model(folder, name), name == "4GB", out.with_name("weightless.onnx")
-        surgeon, then = [BIN / "polygraphy", "surgeon"], [[*PEERS, "run", out]] * verified
-        checked, apart = ["--no-verify"] * (not verified), ["--save-external-data"] * external
-        nbytes = max(path.stat().st_size for path in source.parent.iterdir())
+    header("Model", "onnxinit", "Floor", "ORT randomizer", "Polygraphy", "onnx-ir", "Fastest peer / ours")
+    for name in ("500 MB", "4 GB"):
+        source, external, weightless = model(folder, name), name == "4 GB", out.with_name("weightless.onnx")
+        surgeon, apart = [BIN / "polygraphy", "surgeon"], ["--save-external-data"] * external
         tools = {
-            "onnxinit": [[BIN / "onnxinit", "reinit", source, "-o", out, "--kaiming", *checked]],
-            "floor": [[*PEERS, "floor", nbytes, out], *[[*PEERS, "run", source]] * verified],
-            "randomizer": [[sys.executable, RANDOMIZER, "-m", source, "-o", out,
-                            *["--use_external_data_format", "--all_tensors_to_one_file"] * external], *then],
+            "onnxinit": [reinit(source, out, "--no-verify")],
+            "floor": [[*PEERS, "floor", nbytes(source), out]],
+            "randomizer": [randomizer(source, out)],
             "polygraphy": [[*surgeon, "weight-strip", source, "-o", weightless],
-                           [*surgeon, "weight-reconstruct", weightless, "-o", out, *apart], *then],
-            "onnx-ir": [[*PEERS, "onnx-ir", source, out], *then],
+                           [*surgeon, "weight-reconstruct", weightless, "-o", out, *apart]],
+            "onnx-ir": [[*PEERS, "onnx-ir", source, out]],
         }  # fmt: skip
+        order = list(tools)
         slow = {tool: tools.pop(tool) for tool in ("randomizer", "polygraphy") if external}  # a minute each
         found = medians(tools, out.parent, runs, repeats=2) | medians(slow, out.parent, 1)
-        cells = [found[tool] for tool in ("onnxinit", "floor", "randomizer", "polygraphy", "onnx-ir")]
-        ours, floor, *others = (seconds for seconds, _ in cells)
-        spelled = [f"{seconds:.2f} s, {peak:,.0f} MB" if peak else "fails" for seconds, peak in cells]
-        row(name + ", verified" * verified, *spelled, f"{min(others) / ours:.1f}", f"{ours / floor:.2f}")
+        ours, _, *others = (found[tool][0] for tool in order)
+        row(name, *(spelled(*found[tool]) for tool in order), f"{min(others) / ours:.1f}")
 
 
 def memory(folder, runs):
     out = folder / "out" / "model.onnx"
-    header("Model", "Time", "Peak memory")
-    for name in ("3GB-tensor", "2GB-tied", "20GB"):
-        command = [BIN / "onnxinit", "reinit", model(folder, name), "-o", out, "--kaiming", "--no-verify"]
-        seconds, peak = measure([command], out.parent)
-        row(name, f"{seconds:.1f} s", f"{peak:.0f} MB")
-
-
-def inputs(folder, runs):
-    from benchmark_models import INPUTS
-
-    out = folder / "out" / "model.onnx"
-    quick, tool = ["-o", out, "--no-verify"], BIN / "onnxinit"
-    commands = {
-        "reinit --no-verify": ["reinit", "--kaiming", *quick],
-        "reinit": ["reinit", "--kaiming", "-o", out],
-        "reinit --calibrate": ["reinit", "--calibrate", *quick],
-        "relu-to-prelu": ["relu-to-prelu", *quick],
-        "strip": ["strip", *quick],
-        "inspect": ["inspect"],
-        "signal": ["signal"],
+    header("Model", "Time and peak memory")
+    for name in ("500 MB in int32_data", "2 GB, tied", "3 GB in one tensor", "20 GB"):
+        row(name, spelled(*measure([reinit(model(folder, name), out, "--no-verify")], out.parent)))
+    source, bare, weights = model(folder, "4 GB"), folder / "bare.onnx", folder / "weights.safetensors"
+    weights.unlink(missing_ok=True)
+    strip = [BIN / "onnxinit", "strip", source, "-o", bare, "--weights", weights, "--no-verify"]
+    row("4 GB, `strip --weights`", spelled(*measure([strip], out.parent)))
+    tools = {
+        "4 GB, `refit`": [[BIN / "onnxinit", "refit", bare, "--from", weights, "-o", out, "--no-verify"]],
+        "4 GB, `cp`": [["cp", weights, out]],
     }
-    header("Model", *commands, "API reinit")
-    for name in INPUTS:
-        source = model(folder, name)
-        tools = {label: [[tool, words[0], source, *words[1:]]] for label, words in commands.items()}
-        found = medians(tools, out.parent, 1 if name == "100k-nodes" else min(runs, 3))
-        api = subprocess.run([*PEERS, "api", source, out], check=True, capture_output=True, text=True).stdout
-        row(name, *(f"{seconds:.2f}" for seconds, _ in found.values()), api.strip())
-    source = model(folder, "100MB")
-    options = [*(["--scheme", scheme] for scheme in SCHEMES), ["--rnd-type", "truncated"]]
-    tools = {" ".join(words): [[tool, "reinit", source, *words, *quick]] for words in options}
-    tools["reinit, then verify --against"] = [
-        [tool, "reinit", source, *quick],
-        [tool, "verify", out, "--against", source],
-    ]
-    found = medians(tools | {"--help": [[tool, "--help"]]}, out.parent, runs)
-    header("100MB", *found)
-    row("seconds", *(f"{seconds:.3f}" for seconds, _ in found.values()))
+    for name, found in medians(tools, out.parent, runs, 2).items():
+        row(name, spelled(*found))
+    weights.unlink()
+
+
+def in_api(function, source, **options):
+    """The seconds of a call in a warm process, and the part of them that was spent waiting for ONNX Runtime."""
+    words = [*PEERS, "api", function, source, json.dumps(options, default=str)]
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
+    return json.loads(done.stdout) if not done.returncode else None
+
+
+def commands(folder, runs):
+    out, names = folder / "out" / "model.onnx", ("PP-OCR classifier", "ResNet-50", "ViT")
+    fresh = {name: folder / f"fresh{at}.onnx" for at, name in enumerate(names)}
+    for name, path in fresh.items():
+        subprocess.run(reinit(model(folder, name), path, "-q"), check=True)
+    options = ("calibrate", "like_source", "anonymize", "compressible", "batchnorm", "prelu")
+    calls = [("reinit", {}), *(("reinit", {option: True}) for option in options), ("reinit", {"classes": 10}),
+             ("reinit", {"scheme": "orthogonal"}), ("relu_to_prelu", {}), ("strip", {}), ("refit", {"weights": None}),
+             ("inspect", {}), ("signal", {}), ("verify", {}), ("verify", {"against": None})]  # fmt: skip
+    header("CLI, API", *names)
+    for function, given in calls:
+        cells, flags = [], {key: "--from" if key == "weights" else f"--{key.replace('_', '-')}" for key in given}
+        for name in names:
+            own = {key: model(folder, name) if value is None else value for key, value in given.items()}
+            source = fresh[name] if None in given.values() else model(folder, name)
+            words = [word for key, value in own.items() for word in [flags[key], value][: 2 - (value is True)]]
+            output = {} if function in ("inspect", "signal", "verify") else {"output": out}
+            line = [BIN / "onnxinit", function.replace("_", "-"), source, *words, *["-o", out] * len(output)]
+            ((seconds, _),) = medians({"": [line]}, out.parent, min(runs, 3)).values()
+            api = in_api(function, source, **own, **output)
+            cells.append(f"{seconds:.2f}, {api[0]:.2f}" if api else "")
+        words = [f"{flags[key]} {value}" if value not in (None, True) else flags[key] for key, value in given.items()]
+        row(f"`{' '.join([function.replace('_', '-'), *words])}`", *cells)
+
+
+def scaling(folder, runs):
+    out = folder / "out" / "model.onnx"
+    out.parent.mkdir(exist_ok=True)
+    calls = {
+        "reinit": ("reinit", {"kaiming": True, "output": out}),
+        "--calibrate": ("reinit", {"calibrate": True, "output": out}),
+        "--like-source": ("reinit", {"like_source": True, "output": out}),
+        "relu-to-prelu": ("relu_to_prelu", {"output": out}),
+        "inspect": ("inspect", {}),
+        "signal": ("signal", {}),
+    }
+    header("Ten times the", *(f"`{label}`" for label in calls))
+    pairs = {"nodes and tensors": "{} layers", "readers": "{} readers"}
+    pairs = {what: [name.format(count) for count in (1000, 10000)] for what, name in pairs.items()}
+    for what, names in (pairs | {"bytes": ["50 MB", "500 MB"]}).items():
+        cells = []
+        for function, options in calls.values():
+            small, large = (in_api(function, model(folder, name), **options) for name in names)
+            if not (small and large):
+                cells.append("fails")
+                continue
+            runtime = f" ({large[1] / small[1]:.0f})" if small[1] else ""
+            cells.append(f"{(large[0] - large[1]) / (small[0] - small[1]):.1f}{runtime}")
+        row(what, *cells)
 
 
 def in_process(part):
     return lambda folder, runs: subprocess.run([*PEERS, part, folder], check=True)
 
 
-PARTS = {"peers": peers, "memory": memory, "inputs": inputs, "lsuv": in_process("lsuv"), "prelu": in_process("prelu")}
+PARTS = {part.__name__: part for part in (published, formats, peers, memory, commands, scaling)}
+PARTS |= {name: in_process(name) for name in ("lsuv", "prelu")}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,5 +1,6 @@
 """What scripts/benchmark.py runs in processes of their own. Each imports only what it needs."""
 
+import json
 import os
 import statistics
 import sys
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 BLOCK = 1 << 17
+LONG_SECONDS = 10  # A call that has taken so long is not repeated.
 
 
 def floor(nbytes, output):
@@ -15,6 +17,7 @@ def floor(nbytes, output):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     import onnx  # noqa: F401
 
+    from onnxinit.cores import usable_cores
     from onnxinit.draw.samplers import gaussian, stream
 
     blocks = iter(range(int(nbytes) // (4 * BLOCK)))
@@ -27,12 +30,12 @@ def floor(nbytes, output):
 
     Path(output).touch()
     os.truncate(output, int(nbytes))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(work, range(os.cpu_count())))
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        list(pool.map(work, range(usable_cores())))
 
 
 def onnx_ir(source, output):
-    """Lazy tensors, NumPy's float32 normal and two workers."""
+    """Lazy tensors, NumPy's float32 normal and a worker on each core."""
     import numpy as np
     import onnx_ir as ir
 
@@ -41,7 +44,7 @@ def onnx_ir(source, output):
         values *= (2 / shape[-1]) ** 0.5 if len(shape) > 1 else 0
         return ir.Tensor(values)
 
-    model = ir.load(source)
+    model, workers = ir.load(source), len(os.sched_getaffinity(0))
     values = list(model.graph.initializers.values())
     external = isinstance(values[0].const_value, ir.ExternalTensor)
     for seed, value in enumerate(values):
@@ -49,9 +52,9 @@ def onnx_ir(source, output):
         lazy = lambda seed=seed, shape=tuple(old.shape): draw(seed, shape)  # noqa: E731
         value.const_value = ir.LazyTensor(lazy, old.dtype, old.shape, name=value.name, cache=not external)
     if external:
-        ir.save(model, output, external_data="model.data", max_workers=2)
+        ir.save(model, output, external_data="model.data", max_workers=workers)
     else:
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(workers) as pool:
             list(pool.map(lambda value: value.const_value.numpy(), values))
         ir.save(model, output)
 
@@ -64,12 +67,6 @@ def session(path):
     return opened, {feed.name: np.ones(feed.shape, np.float32) for feed in opened.get_inputs()}
 
 
-def run(path):
-    """Load and run a model once."""
-    opened, feeds = session(path)
-    opened.run(None, feeds)
-
-
 def median_seconds(function, runs=5):
     function()
     times = []
@@ -80,10 +77,27 @@ def median_seconds(function, runs=5):
     return statistics.median(times)
 
 
-def api(source, output):
+def api(function, source, options):
+    """Print the best of three calls: its seconds, and those spent waiting for ONNX Runtime's process."""
     import onnxinit
+    from onnxinit.runtime.child import Worker
 
-    print(f"{median_seconds(lambda: onnxinit.reinit(source, output, kaiming=True, verify=False), 3):.3f}")
+    waits, calls, call = [], [], Worker.call
+
+    def timed(*arguments):
+        start = time.perf_counter()
+        try:
+            return call(*arguments)
+        finally:
+            waits.append(time.perf_counter() - start)
+
+    Worker.call = timed
+    while len(calls) < 3 and sum(seconds for seconds, _ in calls) < LONG_SECONDS:
+        waits.clear()
+        start = time.perf_counter()
+        getattr(onnxinit, function)(source, **json.loads(options))
+        calls.append((time.perf_counter() - start, sum(waits)))
+    print(json.dumps(min(calls)))
 
 
 def resnet(folder):

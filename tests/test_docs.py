@@ -1,9 +1,11 @@
 """The manual's examples run, and it covers every command, option and public name."""
 
+import contextlib
 import inspect
 import re
 import shlex
 import shutil
+import typing
 
 import pytest
 from click.testing import CliRunner
@@ -11,6 +13,7 @@ from helpers import ROOT
 
 import onnxinit
 from onnxinit.cli.main import main
+from onnxinit.draw.rules import SCHEMES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXACT = ("Rule", "Redrawn", "Reset", "Kept", "Swapped", "Stripped", "Calibrated", "Survivors")  # on any machine
@@ -48,6 +51,23 @@ def test_every_public_name_and_argument_is_documented():
         public = getattr(onnxinit, name)
         arguments = inspect.signature(public).parameters if inspect.isfunction(public) else ()
         assert all(f"`{word}" in text for word in (name, *arguments)), name
+
+
+@pytest.mark.parametrize("name", [name for name in onnxinit.__all__ if not typing.get_origin(getattr(onnxinit, name))])
+def test_every_public_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "trained").mkdir()
+    for path in ("model.onnx", "trained/encoder.onnx", "trained/decoder.onnx"):
+        shutil.copy(ROOT / "models" / "digits_cnn.onnx", path)
+    onnxinit.reinit("model.onnx", "fresh.onnx", verify=False)
+    onnxinit.reinit_all("trained", "fresh", verify=False)
+    onnxinit.strip(tmp_path / "model.onnx", weights="weights.safetensors", verify=False)
+    (example,) = re.findall("Example: `(.*)`", getattr(onnxinit, name).__doc__)
+    exec(example, {"onnxinit": onnxinit, "contextlib": contextlib})
+
+
+def test_the_type_of_a_scheme_lists_the_presets():
+    assert typing.get_args(onnxinit.Scheme) == tuple(SCHEMES)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,14 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 from onnxinit.errors import OnnxInitError
 
 DEFAULT_SLOPE = 0.25  # He et al. 2015, arXiv 1502.01852
-RND_TYPES = ("uniform", "gaussian", "truncated", "orthogonal")
-FACTOR_TYPES = ("avg", "in", "out", "max")
-FAN_RULES = ("shape", "connectivity")
+Scheme = Literal["xavier", "xavier-normal", "kaiming", "kaiming-uniform", "msra-prelu", "lecun", "orthogonal"]
+RndType = Literal["uniform", "gaussian", "truncated", "orthogonal"]
+FactorType = Literal["avg", "in", "out", "max"]
+FanRule = Literal["shape", "connectivity"]
+Word = TypeVar("Word", bound=str)
+RND_TYPES: tuple[RndType, ...] = get_args(RndType)
+FACTOR_TYPES: tuple[FactorType, ...] = get_args(FactorType)
+FAN_RULES: tuple[FanRule, ...] = get_args(FanRule)
 _ALIASES = {
     "normal": "gaussian",
     "truncated-normal": "truncated",
@@ -36,14 +41,17 @@ class Fans(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """MXNet's Xavier: with scale = sqrt(magnitude / factor), draw U(-scale, scale) or values of std `scale`."""
+    """MXNet's Xavier: with scale = sqrt(magnitude / factor), draw U(-scale, scale) or values of std `scale`.
 
-    rnd_type: str
-    factor_type: str
+    Example: `onnxinit.inspect("model.onnx", kaiming=True).rule.magnitude`
+    """
+
+    rnd_type: RndType
+    factor_type: FactorType
     magnitude: float
     follows_slope: bool = False  # divide the magnitude by 1 + a^2 ahead of a rectifier of slope a
-    fan_rule: str = "shape"
-    scheme: str | None = None
+    fan_rule: FanRule = "shape"
+    scheme: Scheme | None = None
 
     def fans(self, fans: Fans) -> tuple[float, float]:
         return fans[:2] if self.fan_rule == "shape" else fans[3:]
@@ -56,7 +64,7 @@ class Rule:
         return math.sqrt(variance / 3 if self.rnd_type == "uniform" else variance)
 
 
-SCHEMES = {
+SCHEMES: dict[Scheme, Rule] = {
     "xavier": Rule("uniform", "avg", 3),
     "xavier-normal": Rule("gaussian", "avg", 1),
     "kaiming": Rule("gaussian", "in", 2, follows_slope=True),
@@ -67,13 +75,13 @@ SCHEMES = {
 }
 
 
-def spelled(text: str, choices: tuple[str, ...]) -> str:
+def spelled(text: str, choices: tuple[Word, ...]) -> Word:
     """Return the choice that `text` means, in any letter case and by any of its usual names."""
     word = text.strip().lower().replace("_", "-")
     word = _ALIASES.get(word, word)
     if word not in choices:
         raise OnnxInitError(f"{text!r} is not one of {', '.join(choices)}.")
-    return word
+    return choices[choices.index(word)]
 
 
 def checked_slope(slope: float) -> float:
@@ -93,7 +101,7 @@ def resolve(
     slope: float = DEFAULT_SLOPE,
 ) -> Rule:
     """Return the preset, with each explicit option in place of its part."""
-    name = spelled(scheme, tuple(SCHEMES)) if scheme else "kaiming" if kaiming else "xavier"
+    name: Scheme = spelled(scheme, tuple(SCHEMES)) if scheme else "kaiming" if kaiming else "xavier"
     if kaiming and name != "kaiming":
         raise OnnxInitError(f"--kaiming and --scheme {name} name two presets. Pass one of them.")
     rule = replace(SCHEMES[name], scheme=name, fan_rule=spelled(fan_rule, FAN_RULES))

@@ -24,7 +24,7 @@ def reinit_all(models: Models, output: Output = None, **options: Any) -> FolderR
 
     The output folder, by default `NAME.reinit`, also gets the configuration and tokenizer files, and no checkpoint.
 
-    Example: `onnxinit.reinit_all("whisper-tiny", "whisper-fresh", kaiming=True)`
+    Example: `onnxinit.reinit_all("trained", "fresh", kaiming=True)`
     """
     return _rewrite(reinit, "reinit", models, output, options)
 
@@ -32,7 +32,7 @@ def reinit_all(models: Models, output: Output = None, **options: Any) -> FolderR
 def strip_all(models: Models, output: Output = None, **options: Any) -> FolderResult[StripResult]:
     """Strip every file, and record what they share for `reinit_all`. The output is by default `NAME.stripped`.
 
-    Example: `onnxinit.strip_all(["decoder.onnx", "decoder_with_past.onnx"], "bare")`
+    Example: `onnxinit.strip_all(["trained/encoder.onnx", "trained/decoder.onnx"], "bare")`
     """
     if options.get("weights"):
         raise OnnxInitError("--weights takes one model, since several may share a name. Strip each file by itself.")
@@ -42,7 +42,7 @@ def strip_all(models: Models, output: Output = None, **options: Any) -> FolderRe
 def inspect_all(models: Models, **options: Any) -> FolderResult[Inspection]:
     """Inspect every file.
 
-    Example: `[each.learned_remaining for each in onnxinit.inspect_all("whisper-tiny").models]`
+    Example: `[each.learned_remaining for each in onnxinit.inspect_all("trained").models]`
     """
     folder, family, results = Folder.of(models), Family(), []
     for member in _members(folder, family, options):
@@ -55,7 +55,7 @@ def inspect_all(models: Models, **options: Any) -> FolderResult[Inspection]:
 def verify_all(models: Models, against: Models | None = None, **options: Any) -> FolderResult[VerifyResult]:
     """Verify every file, against its namesake among the sources if those are given.
 
-    Example: `onnxinit.verify_all("whisper-fresh", against="whisper-tiny", require_fresh=True)`
+    Example: `onnxinit.verify_all("fresh", against="trained", require_fresh=True)`
     """
     folder, sources = Folder.of(models), Folder.of(against).models if against is not None else None
     if sources is not None and (missing := [name for name in folder.models if name not in sources]):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
+from onnxinit.draw.rules import DEFAULT_SLOPE, FactorType, FanRule, RndType, Scheme, checked_slope, resolve
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
 from onnxinit.pipeline.family import Member
@@ -21,11 +21,11 @@ def inspect(
     model: ModelLike,
     *,
     kaiming: bool = False,
-    scheme: str | None = None,
-    rnd_type: str | None = None,
-    factor_type: str | None = None,
+    scheme: Scheme | None = None,
+    rnd_type: RndType | None = None,
+    factor_type: FactorType | None = None,
     magnitude: float | None = None,
-    fan_rule: str = "shape",
+    fan_rule: FanRule = "shape",
     slope: float = DEFAULT_SLOPE,
     only: Patterns = (),
     keep: Patterns = (),
@@ -33,7 +33,10 @@ def inspect(
     learned: Patterns = (),
     without_data: bool = False,
 ) -> Inspection:
-    """Return each stored tensor's role, fans, spread and verdict. Nothing is run or written."""
+    """Return each stored tensor's role, fans, spread and verdict. Nothing is run or written.
+
+    Example: `[each.name for each in onnxinit.inspect("model.onnx").tensors if each.evidence == "assumed"]`
+    """
     rule = resolve(
         scheme=scheme, kaiming=kaiming, rnd_type=rnd_type, factor_type=factor_type, magnitude=magnitude,
         fan_rule=fan_rule, slope=checked_slope(slope),

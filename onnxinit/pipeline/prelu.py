@@ -47,6 +47,8 @@ def relu_to_prelu(
     """Give each Relu a slope for each channel. The weights stay; `slope=0` also keeps the model's function.
 
     The output goes where `reinit`'s does, by default to `NAME.prelu.onnx`.
+
+    Example: `onnxinit.relu_to_prelu("model.onnx", slope=0)`
     """
     slope, runs_on = checked_slope(slope), choose_device(device) if verify and not dry_run else None
     loaded, choice = load(model), Choice(only, keep, op_types)

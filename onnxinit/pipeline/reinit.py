@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope, resolve
+from onnxinit.draw.rules import DEFAULT_SLOPE, FactorType, FanRule, RndType, Scheme, checked_slope, resolve
 from onnxinit.draw.values import reproducibly
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
@@ -38,11 +38,11 @@ def reinit(
     output: Output = None,
     *,
     kaiming: bool = False,
-    scheme: str | None = None,
-    rnd_type: str | None = None,
-    factor_type: str | None = None,
+    scheme: Scheme | None = None,
+    rnd_type: RndType | None = None,
+    factor_type: FactorType | None = None,
     magnitude: float | None = None,
-    fan_rule: str = "shape",
+    fan_rule: FanRule = "shape",
     seed: int = 0,
     calibrate: bool = False,
     zero_residual: bool = False,
@@ -74,6 +74,8 @@ def reinit(
 
     A path is written to `output`, by default `NAME.reinit.onnx` beside it. A ModelProto with no `output` comes back
     as the result's `model`. The argument is never changed. On OnnxInitError, nothing has been written.
+
+    Example: `onnxinit.reinit("model.onnx", "fresh.onnx", kaiming=True, seed=1)`
     """
     if channel_shared and not prelu:
         raise OnnxInitError("--channel-shared is about new slopes. Add --prelu.")

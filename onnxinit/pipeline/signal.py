@@ -17,7 +17,10 @@ BATCH = 8  # where the batch size is free. On one sample, half of a dense layer'
 def signal(
     model: ModelLike, *, device: str = "auto", inputs: Inputs | None = None, input_shapes: InputShapes | None = None
 ) -> Signal:
-    """Run a float32 probe copy once, and return the RMS, peak and dead units of each layer that has a weight."""
+    """Run a float32 probe copy once, and return the RMS, peak and dead units of each layer that has a weight.
+
+    Example: `onnxinit.signal("model.onnx").explodes_at`
+    """
     runs_on, graph = choose_device(device), index(load(model))
     feeder = Feeder(graph, given(graph, inputs, input_shapes))
     if not any(map(walks.has_weight, graph.nodes)):

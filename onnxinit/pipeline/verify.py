@@ -47,6 +47,8 @@ def verify(
     finding one is an error, as are outputs that match and a source without weights. With `tolerance`, it is an error
     if the outputs are further than that from the source's, or without a source from those on the CPU. With `time`,
     both models are timed in turns.
+
+    Example: `onnxinit.verify("fresh.onnx", against="model.onnx", require_fresh=True)`
     """
     if against is None and (require_fresh or time):
         raise OnnxInitError(

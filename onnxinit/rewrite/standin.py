@@ -10,7 +10,7 @@ from onnxinit.errors import CannotRunError
 from onnxinit.graph.nodes import Node, origin
 from onnxinit.graph.stored import Array
 from onnxinit.ops.facts import DRAWN, Kind, Role
-from onnxinit.records import Disclosure
+from onnxinit.records import Disclosure, MeasuredOn
 from onnxinit.rewrite.calibrate import BATCH
 from onnxinit.rewrite.masks import mask_depth
 from onnxinit.rewrite.plan import ChannelScales, Plan
@@ -142,7 +142,7 @@ class StandIn:
     def disclosure(self, is_made_up: bool) -> Disclosure:
         taken = np.concatenate([np.zeros(0), *self._taken])
         bits = len(taken) * int(np.ceil(np.log2(max(len(np.unique(taken)), 2))))
-        measured = "tensors" if self.problem else "made-up inputs" if is_made_up else "given inputs"
+        measured: MeasuredOn = "tensors" if self.problem else "made-up inputs" if is_made_up else "given inputs"
         return Disclosure(len(taken), bits, len(self.sites), measured)
 
 
