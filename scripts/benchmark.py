@@ -184,7 +184,7 @@ def commands(folder, runs):
             output = {} if function in ("inspect", "signal", "verify") else {"output": out}
             line = [BIN / "onnxinit", function.replace("_", "-"), source, *words, *["-o", out] * len(output)]
             ((seconds, _),) = medians({"": [line]}, out.parent, min(runs, 3)).values()
-            api = in_api(function, source, **own, **output)
+            api = in_api(function, source, **own, **output)  # None where it does not apply, as to a net without Relu
             cells.append(f"{seconds:.2f}, {api[0]:.2f}" if api else "")
         words = [f"{flags[key]} {value}" if value not in (None, True) else flags[key] for key, value in given.items()]
         row(f"`{' '.join([function.replace('_', '-'), *words])}`", *cells)

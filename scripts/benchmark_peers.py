@@ -1,5 +1,6 @@
 """What scripts/benchmark.py runs in processes of their own. Each imports only what it needs."""
 
+import gc
 import json
 import os
 import statistics
@@ -92,8 +93,10 @@ def api(function, source, options):
             waits.append(time.perf_counter() - start)
 
     Worker.call = timed
+    gc.disable()  # as docs/api.md advises for large graphs
     while len(calls) < 3 and sum(seconds for seconds, _ in calls) < LONG_SECONDS:
         waits.clear()
+        gc.collect()
         start = time.perf_counter()
         getattr(onnxinit, function)(source, **json.loads(options))
         calls.append((time.perf_counter() - start, sum(waits)))

@@ -26,10 +26,11 @@ class Along(NamedTuple):
         """Return the number for each value in a run of the flattened tensor."""
         values = self.values.astype(np.float32, copy=False)
         if self.stride == 1:
-            return np.resize(np.roll(values, -start), size)
+            first = start % len(values)
+            return np.tile(values, -(-(first + size) // len(values)))[first : first + size]
         places = np.arange(start // self.stride, (start + size - 1) // self.stride + 1)
-        ends = np.minimum((places + 1) * self.stride - start, size)
-        return np.repeat(values[places % len(values)], np.diff(ends, prepend=0))
+        counts = np.minimum((places + 1) * self.stride, start + size) - np.maximum(places * self.stride, start)
+        return np.repeat(values[places % len(values)], counts)
 
     def turned(self, size: int) -> "Along":
         """The same axis in the transpose of a matrix with so many values."""

@@ -58,7 +58,8 @@ def _labels(finding: Finding) -> tuple[str, ...] | None:
 def _spread(stored: Stored) -> float | None:
     if stored.absent or stored.size < 2 or stored.dtype.kind in "Oc":
         return None
-    values = Real(stored).sample()
     with np.errstate(all="ignore"):
-        spread = float(values.astype(np.float64).std())
+        values = Real(stored).sample().astype(np.float64)
+        values -= values.mean()  # in place, which takes half the time of `std`
+        spread = math.sqrt(np.square(values, out=values).mean())
     return spread if math.isfinite(spread) else None

@@ -9,6 +9,7 @@ from onnxinit.ops.facts import Kind, Role, Trait
 from onnxinit.rewrite.carriers import Carrier, find_carriers, is_proportional
 from onnxinit.rewrite.plan import Plan
 from onnxinit.verdicts.findings import Finding
+from onnxinit.verdicts.uses import Use
 
 SECOND = 0  # in place of an axis from the end, where the channels are on axis 1 and the rank is not known
 
@@ -42,23 +43,25 @@ def find_sites(plan: Plan) -> list[Site]:
     for node in reversed(graph.nodes):  # One gain cannot suit every step of a loop.
         if node.scope in looped or not node.has(Trait.BRANCHES):
             looped.update(body for bodies in node.bodies.values() for body in bodies)
-    sites = {}
+    sites, uses = {}, {(each, use.end.node): use for each in free.values() for use in reversed(each.uses)}
     for node in (node for node in graph.nodes if node.scope not in looped and node.output and not node.output.static):
         own = {slot: free[stored] for slot, value in enumerate(node.inputs) if (stored := origin(value)) in free}
         if node in carriers and is_proportional(node) and not node.attribute("activation"):
-            sites[node] = _of_layer(plan, carriers[node], own)
+            sites[node] = _of_layer(plan, carriers[node], own, uses.get((carriers[node].findings[0], node)))
         elif own and (site := _of_norm(node, own) if node.facts.kind is Kind.NORM else _of_arithmetic(plan, node, own)):
             sites[node] = site
     return [site._replace(is_shifted_later=_is_shifted_later(site, sites)) for site in sites.values()]
 
 
-def _of_layer(plan: Plan, carrier: Carrier, own: dict[int, Finding]) -> Site:
+def _of_layer(plan: Plan, carrier: Carrier, own: dict[int, Finding], use: Use | None) -> Site:
+    """`use` is the layer's use of its weight."""
     node, weight = carrier.layer, carrier.findings[0]
     bias = next((each for slot, each in own.items() if node.facts.role(slot) is Role.BIAS), None)
     bias = bias if node.attribute("beta", 1) == 1 else None
-    use = next((use for use in weight.uses if use.end.node is node), None) if weight in own.values() else None
     analysis, alike = plan.prepared.analysis, Site(node, carrier.output, 1, -1, carrier, shift=bias)
-    seen, matrix = (analysis.layout(use), analysis.matrix(weight, use)) if use else (None, None)
+    seen, matrix = (
+        (analysis.layout(use), analysis.matrix(weight, use)) if use and weight in own.values() else (None, None)
+    )
     if not seen or not matrix or seen.channel_axis is None or carrier.degree != 1:
         return alike
     shape, out_axis = matrix

@@ -41,6 +41,7 @@ class Lowered(Flattener):
             self._constants[values, dtype] = numpy_helper.from_array(np.array(values, dtype), self.fresh())
         return self._constants[values, dtype].name
 
+    @np.errstate(over="ignore")  # The source may have exploded.
     def vector(self, values: Array) -> str:
         name = self.fresh()
         self._constants[name] = numpy_helper.from_array(values.astype(np.float32), name)

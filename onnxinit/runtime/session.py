@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from onnxinit.cores import usable_cores
 from onnxinit.errors import CannotRunError, OnnxInitError
+from onnxinit.ops.table import OPERATORS
 from onnxinit.runtime.budgets import Budgets
 from onnxinit.runtime.child import Worker, worker
 from onnxinit.runtime.devices import CPU, Device, parse_device
@@ -66,15 +67,21 @@ def _problem(device: Device) -> str | None:
     return None
 
 
+class Effort(NamedTuple):
+    light: bool  # no graph optimization, which is cheaper
+    prepacks: bool  # even if it is light
+    threads: int
+
+
 class Session:
     """A model that is open in the worker. If the worker had to be stopped, the next run opens it again.
 
-    A `light` session has no graph optimization, which is cheaper. A model that loads only with it gets it all the same.
+    A model that loads only with graph optimization gets it, however light the effort.
     """
 
-    def __init__(self, source: str | bytes, folder: str, budgets: Budgets, light: bool, threads: int) -> None:
-        self.device, self.budgets, self._threads = budgets.device, budgets, threads
-        self._key, self._source, self._folder, self._light = next(_KEYS), source, folder, light
+    def __init__(self, source: str | bytes, folder: str, budgets: Budgets, effort: Effort) -> None:
+        self.device, self.budgets = budgets.device, budgets
+        self._key, self._source, self._folder, self._effort = next(_KEYS), source, folder, effort
         self._worker: Worker | None = None
         self.provider = ""
         self.device_nodes: int | None = None  # off the CPU: how many nodes the device took, and which it left
@@ -82,9 +89,9 @@ class Session:
         try:
             self._open()
         except CannotRunError as error:
-            if not light or type(error) is not CannotRunError:
+            if not effort.light or type(error) is not CannotRunError:
                 raise
-            self._light = False
+            self._effort = effort._replace(light=False)
             self._open()
 
     def _open(self) -> Worker:
@@ -107,9 +114,9 @@ class Session:
         return [(each.provider.stem or each.name, each.number, dict(each.provider.options)) for each in chain]
 
     def _call_open(self, save_as: str | None = None) -> Any:
-        model = (self._key, self._source, self._folder, self._providers(), self.device.provider.is_nvidia, self._light)
+        model = (self._key, self._source, self._folder, self._providers(), self.device.provider.is_nvidia)
         with _translated():
-            return worker().call(self.budgets.opening, "open", *model, self._threads, save_as)
+            return worker().call(self.budgets.opening, "open", *model, tuple(self._effort), save_as)
 
     def save_optimized(self, path: Path) -> None:
         """Write the graph that the runtime makes of the model. That closes the session."""
@@ -144,20 +151,27 @@ def session_for(
     model: Model, device: Device, light: bool = True, from_file: bool = False, threads: int | None = None
 ) -> Iterator[Session]:
     """Open a model's own file, or else a copy of its proto, whose values go to a temporary file if they are in none."""
-    budgets, threads = Budgets(model, device), threads or usable_cores()
-    light = light or not budgets.fits_twice
+    budgets = Budgets(model, device)
+    fits_twice = budgets.fits_twice
+    effort = Effort(light or not fits_twice, fits_twice and _unpacks_weights(model), threads or usable_cores())
     with contextlib.ExitStack() as stack:
         if from_file and model.path and not model.is_text and is_utf8(model.path.name):
             source, folder = str(model.path.name), model.path.absolute().parent
-            session = Session(source, str(folder), budgets, light, threads)
+            session = Session(source, str(folder), budgets, effort)
         else:
             try:
                 folder = point_at_files(copy := model.copy(), stack.enter_context(scratch_folder()))
             except OSError as error:
                 message = f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to another place."
                 raise OnnxInitError(message) from error
-            session = Session(copy.proto.SerializeToString(), str(folder), budgets, light, threads)
+            session = Session(copy.proto.SerializeToString(), str(folder), budgets, effort)
         yield stack.enter_context(contextlib.closing(session))
+
+
+def _unpacks_weights(model: Model) -> bool:
+    """Without prepacking, a product of 4-bit codes expands them at every run, which takes ten times as long."""
+    rows = (OPERATORS.get((node.domain, node.op_type)) for node in model.proto.graph.node if node.domain)
+    return any(row and row.packing for row in rows)
 
 
 def _packed(value: Any) -> Any:

@@ -187,5 +187,5 @@ def _not_finite(names: list[str], feeder: Feeder, signal: Signal | None) -> Onnx
     at_fault, advice = f". The signal first goes out of range at {where!r}" if where else "", advice_for(proto)
     if signal and not any(layer.peak is not None and EXPLODED_RMS < layer.peak < math.inf for layer in signal.layers):
         at_fault += ". No layer is large before that, so it may divide 0 by 0 or overflow in an Exp"
-        advice = "Try `reinit --jitter 0.01`, or a smaller --magnitude" if recipe.is_fresh(proto) else advice
+        advice = "Try `reinit --calibrate`, or --jitter 0.01" if recipe.is_fresh(proto) else advice
     return failure(f"output {some(names)} is not finite{at_fault}", advice)

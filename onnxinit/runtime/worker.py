@@ -48,13 +48,11 @@ class Runtime:
         folder: str | None,
         providers: Providers,
         is_nvidia: bool,
-        light: bool,
-        threads: int,
+        effort: tuple[bool, bool, int],
         save_as: str | None,
     ) -> tuple[str, list[tuple[str, str]]]:
         """Return the first provider that loaded, and each node with the provider that took it."""
-        options = self._options(light, bool(providers))
-        options.intra_op_num_threads = threads
+        options = self._options(*effort, bool(providers))
         if folder and isinstance(model, bytes):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", ".")
         if save_as:
@@ -75,10 +73,10 @@ class Runtime:
         placed = [(part.ep_name, f"{node.op_type} {node.name}".strip()) for part in parts for node in part.get_nodes()]
         return session.get_providers()[0], placed
 
-    def _options(self, light: bool, accelerated: bool) -> Any:
+    def _options(self, light: bool, prepacks: bool, threads: int, accelerated: bool) -> Any:
         """A light session runs the graph that is in the file, and leaves weights in data files mapped."""
         options = self.ort.SessionOptions()
-        options.log_severity_level = FATAL_ONLY
+        options.log_severity_level, options.intra_op_num_threads = FATAL_ONLY, threads
         entries = {"session.load_model_format": "ONNX", "session.intra_op.allow_spinning": "0"}
         if light:
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -87,7 +85,7 @@ class Runtime:
             options.enable_mem_pattern = options.enable_mem_reuse = False  # Such plans pay off only over many runs.
         if accelerated:
             entries["session.record_ep_graph_assignment_info"] = "1"
-        elif light:  # CUDA's MatMulNBits and QMoE need their prepacking.
+        elif light and not prepacks:  # CUDA's MatMulNBits and QMoE need their prepacking.
             entries["session.disable_prepacking"] = "1"
         for entry in entries.items():
             options.add_session_config_entry(*entry)

@@ -5,7 +5,7 @@ vouch for them. What nothing vouches for is replaced. docs/replaced.md has the s
 """
 
 from collections import Counter
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +59,7 @@ class Policy:
     def __init__(self, graph: Graph, shapes: Shapes, quantization: Quantization) -> None:
         self.graph, self.shapes, self.quantization = graph, shapes, quantization
         self.constancy = Constancy(graph, quantization)
+        self._head = cache(lambda stored: stored.read(0, 2))  # A tensor may have thousands of readers.
 
     def verdict(self, stored: Stored, use: Use, stated: Stated | None) -> Verdict:
         place, codes = place_of(stored, use, self.shapes), self.quantization.of_tensor.get(stored)
@@ -167,7 +168,7 @@ class Policy:
         """One value throughout a parameter's place is how it started, unless it is a weight that sums or averages."""
         if place.slot not in (Slot.WEIGHT, Slot.BESIDE_LAYER) or self.constancy.sources.get(stored) is Source.CODE:
             return False
-        head = stored.read(0, 2)
+        head = self._head(stored)
         if head[0] == head[-1] and stored.size > MAX_SUMMED:
             return self.constancy.seems_empty(stored)
         if head[0] != head[-1] or (fill := stored.constant()) is None:
