@@ -298,6 +298,7 @@ class VerifyResult:
     verification: Verification
     audit: Audit | None
     timing: Timing | None = None
+    tolerance: float | None = None  # that was asked for
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ def test_exit_codes(model, tmp_path):
     assert "uniform, gaussian" in invoke("reinit", model, "--rnd-type", "poisson", status=2).stderr
     assert "Not fresh" in invoke("verify", model, "--against", model, "--require-fresh", status=1).stderr
     assert "not a file's name" in invoke("reinit", model, "-o", f"{tmp_path}/new/", status=1).stderr
+    assert "put -o before it" in invoke("reinit", model, tmp_path / "out.onnx", status=1).stderr
     assert "Repeat --keep" in invoke("reinit", model, "--keep", "w,b", status=1).stderr
     assert "--prelu" in invoke("reinit", model, "--channel-shared", status=1).stderr
     assert "twice" in invoke("reinit", model, "--input", "x=1", "--input", "x=2", status=2).stderr

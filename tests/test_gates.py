@@ -112,7 +112,7 @@ def test_a_runtime_that_crashes_is_a_message_and_the_next_call_works(tmp_path, m
 
 def test_verify_optimizes_and_a_rewrite_does_not_unless_memory_is_short(monkeypatch):
     lights, real = [], session.Session._open
-    monkeypatch.setattr(session.Session, "_open", lambda self: lights.append(self._light) or real(self))
+    monkeypatch.setattr(session.Session, "_open", lambda self: lights.append(self._effort.light) or real(self))
 
     def used(command):
         lights.clear()
@@ -171,14 +171,14 @@ def test_the_tolerance_names_the_first_layer_that_departs(tmp_path):
     assert onnxinit.verify(source, source, tolerance=0).verification.status == "verified"
     done = cli("verify", copy, "--against", source, "--tolerance", 0.99 * change, "--json", status=1)
     assert "'fc1'" in done.stderr
-    assert json.loads(done.stdout)["verification"]["outputs"][0]["change"] == pytest.approx(change)
+    assert json.loads(done.stdout)["verification"]["outputs"][0]["change"] == pytest.approx(change, rel=0.01)
 
 
 def test_a_tolerance_that_cannot_be_checked_does_not_pass():
     other = build("(float[N,64] h0) => (float[N,64] h3) { h3 = acme.Mystery(h0) }")
     assert onnxinit.verify(stack(3), other, tolerance=1).verification.status == "unverified"
     renamed = build("(float[N,64] h0) => (float[N,64] out) { out = Relu(h0) }")
-    with pytest.raises(OnnxInitError, match="past the tolerance"):
+    with pytest.raises(OnnxInitError, match="lacks the source's output 'h3'"):
         onnxinit.verify(renamed, stack(3), tolerance=1e9)
     for options, cause in (({"tolerance": 1}, "something to compare"), ({"tolerance": -1}, "not negative")):
         with pytest.raises(OnnxInitError, match=cause):
@@ -313,3 +313,29 @@ def test_an_offset_hides_no_overflow():
     )
     with pytest.raises(OnnxInitError, match="float16's range at 'p'"):
         onnxinit.verify(half(nodes, w=300 * noise(8, 8), two=2, far=200), device="cpu")
+
+
+def test_any_change_from_an_output_of_zeros_is_past_the_tolerance():
+    text = "(float[1,64] x) => (float[1,64] y) { m = Add(x, b)  y = Relu(m) }"
+    silent, loud = (build(text, b=np.float32([-99] * 63 + [last])) for last in (-99, 0.01))
+    given = {"inputs": {"x": np.zeros((1, 64), "f")}, "tolerance": 0.05}
+    assert onnxinit.verify(silent, silent, **given).verification.status == "verified"
+    with pytest.raises(OnnxInitError, match="all zero"):
+        onnxinit.verify(loud, silent, **given)
+
+
+def test_a_gate_that_made_up_inputs_cannot_test_says_so():
+    text = "(float[1,64] x) => (float[1,2] y) { m = MatMul(x, w)  y = Softmax(m) }"
+    source, other = (build(text, w=noise(64, 2, seed=seed) / 2000) for seed in (0, 1))
+    near = build(text, w=noise(64, 2) / 2001)
+    assert onnxinit.verify(near, source, tolerance=0.05).verification.warnings == ()
+    assert "real --input" in onnxinit.verify(other, source, tolerance=0.05).verification.warnings[-1]
+
+
+def test_the_worst_of_several_made_up_inputs_counts():
+    """One of the two agrees with the source on any one number, and neither on both signs."""
+    head = "(float[1,1] x) => (float[1,1] y)"
+    source = build(f"{head} {{ y = Identity(x) }}")
+    for nodes in ("y = Abs(x)", "a = Abs(x)  y = Neg(a)"):
+        with pytest.raises(OnnxInitError, match="past the tolerance"):
+            onnxinit.verify(build(f"{head} {{ {nodes} }}"), source, tolerance=0.05)

@@ -248,3 +248,9 @@ def test_codes_that_cannot_be_negative_are_refused():
     text = f"{HEAD} {{ d = DequantizeLinear(w, s)  y = MatMul(x, d) }}"
     with pytest.raises(onnxinit.OnnxInitError, match=r"'w'.*no zero point"):
         onnxinit.reinit(build(text, w=np.ones((K, N), np.uint8), s=()))
+
+
+def test_an_embedding_s_few_codes_recur_and_that_is_no_sign_of_a_formula():
+    text = "(int64[4] i) => (float[4,384] y) { g = Gather(e, i)  y = DequantizeLinear(g, s, z) }"
+    model = build(text, e=np.rint(noise(200, 384) * 4 + 127).astype(np.uint8), s=0.00823059, z=np.uint8(127))
+    assert "assumed" not in {row.evidence for row in onnxinit.inspect(model).tensors}

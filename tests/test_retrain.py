@@ -127,3 +127,15 @@ def test_the_loss_falls_the_slopes_move_and_onnx_runtime_agrees(tmp_path):
     result = onnxinit.refit(start, trained)
     assert not result.not_given
     assert np.mean(run(onnx.load(result.output), {"x": batches[-1][0]})[0].argmax(1) == batches[-1][1]) > 0.8
+
+
+def test_a_new_head_is_no_doubtful_constant_and_cannot_be_kept():
+    assert "assumed" not in {row.evidence for row in onnxinit.reinit(folded(), classes=3).tensors}
+    with pytest.raises(OnnxInitError, match="redraws the last layer, 'head'"):
+        onnxinit.reinit(folded(), classes=3, keep="w5")
+
+
+def test_a_patch_embedding_gets_no_batchnorm():
+    text = "(float[1,3,8,8] x) => (float[1,4] y) { c = Conv(x, w, b)  f = Flatten(c)  m = MatMul(f, v)  y = Relu(m) }"
+    result = onnxinit.reinit(build(text, w=(16, 3, 8, 8), b=(16,), v=(16, 4)), batchnorm=True)
+    assert [norm.restored for norm in result.batchnorms] == [False]

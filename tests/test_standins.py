@@ -170,3 +170,9 @@ def test_timing_gives_both_latencies_and_compares_the_optimized_graphs(tmp_path)
     printed = cli("verify", onnxinit.relu_to_prelu(source).output, "--against", source, "--time").stdout
     assert "PRelu: 2, and 0 in the source" in printed
     assert "needs --against" in cli("verify", source, "--time", status=2).stderr
+
+
+def test_a_learned_gain_near_one_does_not_round_to_a_product_that_runtimes_drop():
+    text = "(float[8,16] x) => (float[8,16] y) { m = MatMul(x, w)  r = Relu(m)  y = Mul(r, g) }"
+    gain = arrays(onnxinit.reinit(build(text, w=noise(16, 16), g=[1.0234567]), like_source=True).model)["g"]
+    assert gain[0] != 1 and gain[0] == pytest.approx(1, abs=0.02)

@@ -268,6 +268,8 @@ def _call(command: str, models: tuple[Path, ...], **arguments: Any) -> Any:
     """Several files or a folder go to the command's form for a whole model."""
     if len(models) == 1 and not models[0].is_dir():
         return getattr(onnxinit, command)(models[0], **arguments)
+    if len(models) == 2 and "output" in arguments and not arguments["output"] and not os.path.lexists(models[1]):
+        raise OnnxInitError(f"'{models[1]}' does not exist. If it is the output, put -o before it.")
     return getattr(onnxinit, f"{command}_all")(models, **arguments)
 
 

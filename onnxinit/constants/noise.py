@@ -63,7 +63,7 @@ def hints_at_formula(values: Array, precision: Precision) -> bool:
     levels = distinct(sizes)
     sample = levels[:: len(levels) // SMALL + 1]
     are_short = np.count_nonzero(chance(sample, precision.error(sample)) <= ALONE) > MIN_SHARE * len(sample)
-    recur = precision.eps <= SINGLE_EPS and FEW < len(levels) <= (1 - MIN_SHARE) * len(sizes)
+    recur = 0 < precision.eps <= SINGLE_EPS and FEW < len(levels) <= (1 - MIN_SHARE) * len(sizes)
     table = without_broadcast(values)
     is_square = table.ndim == 2 and len(table) == table.shape[1]
     mirrors = np.array_equal(table, np.flip(table)) or (is_square and np.array_equal(table, table.T))

@@ -1,6 +1,5 @@
 """`verify`: check and run a model made by any tool, and audit it against its source."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +18,10 @@ from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import Inputs, InputShapes, dtype
 from onnxinit.runtime.health import judge_health
-from onnxinit.runtime.inside import first_departure
 from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.timing import time_against
-from onnxinit.runtime.verify import Run, failure
+from onnxinit.runtime.tolerance import MoreInputs, require_close, require_usable
+from onnxinit.runtime.verify import Run
 from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.verdicts.findings import Analysis
@@ -55,19 +54,19 @@ def verify(
             f"{'--time' if time else '--require-fresh'} needs the trained model. Pass --against SOURCE."
         )
     runs_on = choose_device(device)
-    _require_usable(tolerance, against is not None or not runs_on.is_cpu)
+    require_usable(tolerance, against is not None or not runs_on.is_cpu)
     graph = index(load(model))
     member = Member.of(model)
     feeder = Feeder(graph, member.given(graph, inputs, input_shapes))
     original = Analysis(load(against)) if against is not None else None
     audit = audit_of(graph, original, member.family.other_files) if original else None
-    result = VerifyResult(graph.model.path, Verification("skipped"), audit)
+    result = VerifyResult(graph.model.path, Verification("skipped"), audit, tolerance=tolerance)
     try:
         result, run, ran_on = _run(result, feeder, original.graph if original else None, runs_on)
         if require_fresh and result.audit:
             _require_freshness(result.audit)
         if tolerance is not None:
-            _require_close(run, tolerance, (graph, ran_on), (original.graph, ran_on) if original else (graph, CPU))
+            require_close(run, tolerance, (graph, ran_on), (original.graph, ran_on) if original else (graph, CPU))
     except OnnxInitError as error:
         if require_fresh and result.verification.status == "skipped" and result.audit and result.audit.survivors:
             error.args = (f"{error} Also, {_survivors(result.audit)}.",)
@@ -75,13 +74,6 @@ def verify(
         raise
     timing = _timed(run, graph, original.graph, ran_on) if time and original else None
     return replace(result, verification=run.verification, timing=timing)
-
-
-def _require_usable(tolerance: float | None, can_compare: bool) -> None:
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise OnnxInitError(f"The tolerance must be finite and not negative, not {tolerance}. Try --tolerance 0.01.")
-    if tolerance is not None and not can_compare:
-        raise OnnxInitError("--tolerance needs something to compare with. Pass --against SOURCE, or another --device.")
 
 
 def _timed(run: Run, graph: Graph, original: Graph, device: Device) -> Timing | None:
@@ -99,6 +91,7 @@ def _run(
         subject, source = bench.runner(feeder.graph.model), bench.runner(original.model) if original else None
         run = verify_run(subject, source, feeder, is_ours=False)
         judge_health(subject, feeder, run)
+        more = MoreInputs(subject, feeder, run) if source and result.tolerance is not None else None
         subject.close()
         ran_on, audit = bench.device, result.audit
         if run.outputs and source and (expected := source.attempt(run.feeds)):
@@ -107,6 +100,8 @@ def _run(
             pairs = [(measure.numbers(run.outputs.get(name)), measure.numbers(each)) for name, each in expected.items()]
             match = outputs_match(pairs, [measure.numbers(feed) for feed in run.feeds.values()])
             audit = audit and replace(audit, outputs_match=bool(audit.learned_tensors) and match)
+            if more:
+                more.compare(source, run, expected, result.tolerance or 0)
         if run.outputs and not ran_on.is_cpu:
             bench.move_to_cpu()
             expected = subject.attempt(run.feeds)
@@ -115,17 +110,7 @@ def _run(
             run.change = run.change if source else difference
             if difference is not None and not difference <= CPU_TOLERANCE:
                 run.warn(f"The outputs on {ran_on.name} are {difference:.2g} away from those on the CPU.")
-    return VerifyResult(result.source, run.verification, audit), run, ran_on
-
-
-def _require_close(run: Run, tolerance: float, ours: tuple[Graph, Device], theirs: tuple[Graph, Device]) -> None:
-    other = "those on the CPU" if ours[0] is theirs[0] else "the source's"
-    if run.outputs and run.change is None:
-        run.doubt(f"It runs, but {other} cannot be had on these inputs, so the tolerance was not checked")
-    elif run.change is not None and not run.change <= tolerance:
-        layer = first_departure(ours, theirs, run.feeds, tolerance)
-        where = f"The first layer that is so far off is {layer!r}" if layer else "No layer that both have is so far off"
-        raise failure(f"the outputs are {run.change:.3g} away from {other}, past the tolerance of {tolerance:g}", where)
+    return replace(result, verification=run.verification, audit=audit), run, ran_on
 
 
 def _require_freshness(audit: Audit) -> None:

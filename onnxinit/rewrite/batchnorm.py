@@ -27,6 +27,7 @@ def restore_batchnorms(prepared: Prepared) -> tuple[tuple[NormReport, ...], list
     biases = {node: _bias(node) for node in convolutions}
     marked = {node for node, (_, name) in biases.items() if _FOLDED_BIAS.fullmatch(name)}
     last, pooled, reports, names = set(walks.last_of(graph.nodes, layers)), _pooled(prepared), [], []
+    is_plain_net = marked or any(_is_activated(end) for end, _ in biases.values())
     for node in convolutions:
         end, bias = biases[node]
         reasons = {
@@ -39,6 +40,7 @@ def restore_batchnorms(prepared: Prepared) -> tuple[tuple[NormReport, ...], list
             "it reads pooled channels, as in squeeze-and-excitation": node.input(0) in pooled,
             "it is a head": node in last and not _is_rectified(end),
             "the exporter's names show that it had none": marked and node not in marked,
+            "no convolution here feeds an activation, as those before a BatchNorm do": not is_plain_net,
         }
         reason = next((reason for reason, holds in reasons.items() if holds), None)
         names += [] if reason else _insert(prepared, editor, node, end)
@@ -66,6 +68,15 @@ def _is_plain(layer: Node, prepared: Prepared) -> bool:
 def _is_rectified(node: Node) -> bool:
     after = walks.downstream(node.output, lambda reader: reader.has(Trait.ADDS))
     return any(reader.has(Trait.RECTIFIES, Trait.LEAKS) for reader in after)
+
+
+def _is_activated(node: Node) -> bool:
+    """Vision transformers and ConvNeXt have convolutions too, and hand them to other layers and norms."""
+    after = walks.downstream(node.output, lambda reader: reader.facts.kind is Kind.POOL or walks.is_affine(reader))
+    return any(
+        reader.has(Trait.RECTIFIES, Trait.LEAKS, Trait.DIPS, Trait.GATES, Trait.CLIPS, Trait.SQUASHES)
+        for reader in after
+    )
 
 
 def _pooled(prepared: Prepared) -> set[Value | None]:

@@ -53,6 +53,10 @@ def _head(prepared: Prepared) -> tuple[Node, Stored, int]:
     analysis, layers = prepared.analysis, prepared.learned_layers()
     heads = [node for node in walks.last_of(analysis.graph.nodes, layers) if node.facts.layout != "table"]
     chosen = [node for node in heads if not prepared.chosen.isdisjoint(layers[node])]
+    if heads and not chosen:
+        raise OnnxInitError(
+            f"--classes redraws the last layer, {heads[-1].name!r}. Choose it with --only, and do not --keep it."
+        )
     if len(chosen) != 1:
         found = f"{len(heads)} last layers, {some(node.name for node in heads)}" if heads else "no last layer"
         raise OnnxInitError(f"--classes needs one head, and the model has {found}. Choose one with --only.")

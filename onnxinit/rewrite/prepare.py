@@ -114,12 +114,14 @@ def prepare(model: Model, choice: Choice, new: Container[str] = (), split: bool 
         names = [stored.name, *(node.name for node in readers if stored.is_float)] if choice.learned else []
         if choice.learned.match(names):
             return Stated(True, "user")
+        if stored.name in new:
+            return Stated(True, "place")
         if stripped and (stored.absent or stored.key in blanked):
             return Stated(True, "exporter")
         return Stated(False, "exporter") if stored.key in fixed else None
 
     def analyse() -> Analysis:
-        return Analysis(model, statements if stripped or choice.learned else None)
+        return Analysis(model, statements if stripped or choice.learned or new else None)
 
     analysis = analyse()
     if adopt_fills(analysis):

@@ -106,6 +106,8 @@ class StandIn:
         is_fill = role in _SIGNED or self.plan.prepared.form(finding.stored).positive or values.size == 1
         exact = Wanted(values.mean(keepdims=True), values.std(keepdims=True) * (not is_fill))
         mean, spread = self._take(exact, with_spread=not is_fill)
+        if mean[0] == 1 and not spread[0] and exact.mean[0] != 1:  # A runtime would drop the product.
+            mean = mean + 2.0**-MEAN_BITS
         return replace(draw, mean=0 if draw.sparse else float(mean[0]), std=float(spread[0]))
 
     def fit(self) -> None:

@@ -33,6 +33,8 @@ def given(graph: Graph, inputs: Inputs | None, input_shapes: InputShapes | None,
     """The name "" stands for the only input, or for an .npz file with all of them. `others` are for other files."""
     if inputs is not None and not isinstance(inputs, Mapping | str | os.PathLike):
         raise OnnxInitError("`inputs` needs a name for each array. Pass a mapping, such as {'x': array}.")
+    if input_shapes is not None and not isinstance(input_shapes, Mapping):
+        raise OnnxInitError("`input_shapes` needs a name for each shape. Pass a mapping, such as {'x': (1, 3, 8, 8)}.")
     named = dict(inputs) if isinstance(inputs, Mapping) else {"": inputs} if inputs else {}
     values: dict[str, Array] = {}
     for name in (name for name in named if name not in others):

@@ -36,12 +36,13 @@ def not_finite(outputs: Outputs) -> list[str]:
 
 
 def change(output: Any, reference: Any) -> float | None:
-    """Return the distance from the reference, relative to the reference's size."""
+    """Return the distance from the reference, relative to the reference's size. From all zeros, any is infinite."""
     new, old = numbers(output), numbers(reference)
     if new is None or old is None or new.shape != old.shape:
         return None
     with np.errstate(all="ignore"):
-        return rms(new - old) / (rms(old) or 1)
+        distance, size = rms(new - old), rms(old)
+    return distance / size if size else distance and math.inf
 
 
 def largest_change(outputs: Outputs, references: Outputs) -> float:

@@ -1,5 +1,6 @@
 """Pieces that every summary uses."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -30,4 +31,6 @@ def shape_text(shape: Sequence[int] | None) -> str:
 
 
 def percent(share: float) -> str:
+    if share == math.inf:
+        return "any measure, as the source's is all zero"
     return f"{100 * share:.3g}%" if share < 9 else f"{share:.3g} times their size"

@@ -10,6 +10,9 @@ def verify(result: records.VerifyResult, verbose: bool) -> Blocks:
         yield from verification(result.verification, verbose)
     if audit := result.audit:
         yield from listed("Interface", audit.interface_changes or ["the same as the source's"], verbose)
+    if result.tolerance is not None:
+        yield Line("Tolerance", f"{100 * result.tolerance:g}% of each output's size")
+    if audit and (verbose or result.tolerance is None):  # A conversion is meant to keep its source's weights.
         yield Line("Survivors", f"{len(audit.survivors)} of {counted(audit.learned_tensors, 'learned tensor')}")
         yield from listed("", [f"{each.name}, in {each.found_in}" for each in audit.survivors], verbose)
         if audit.disclosed:
