@@ -334,8 +334,8 @@ def test_a_gate_that_made_up_inputs_cannot_test_says_so():
 
 def test_the_worst_of_several_made_up_inputs_counts():
     """One of the two agrees with the source on any one number, and neither on both signs."""
-    head = "(float[1,1] x) => (float[1,1] y)"
-    source = build(f"{head} {{ y = Identity(x) }}")
-    for nodes in ("y = Abs(x)", "a = Abs(x)  y = Neg(a)"):
+    text = "(float[1,2] x) => (float[1] y) {{ s = Gather<axis=1>(x, one)  {} }}"
+    source = build(text.format("y = Identity(s)"), one=1)
+    for nodes in ("y = Abs(s)", "a = Abs(s)  y = Neg(a)"):
         with pytest.raises(OnnxInitError, match="past the tolerance"):
-            onnxinit.verify(build(f"{head} {{ {nodes} }}"), source, tolerance=0.05)
+            onnxinit.verify(build(text.format(nodes), one=1), source, tolerance=0.05)
