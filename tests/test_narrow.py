@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from helpers import arrays, build, noise, save
+from helpers import arrays, build, noise, run, save
 from onnx import helper, numpy_helper
 from scipy import stats
 from test_rules import REFERENCES
@@ -93,3 +93,20 @@ def test_a_list_of_the_wrong_length_is_damage(tmp_path):
     model.graph.initializer[1].int32_data.pop()
     with pytest.raises(onnxinit.OnnxInitError, match="holds 3999 values"):
         onnxinit.reinit(save(model, tmp_path / "m.onnx"))
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_two_precisions_in_one_folder_get_the_same_large_weight(tmp_path, names):
+    for name, (kind, dtype) in zip(names, [("float", "f"), ("float16", "e")], strict=True):
+        text = f"({kind}[1,1024] x) => ({kind}[1,512] y) {{ y = MatMul(x, w) }}"
+        save(build(text, w=noise(1024, 512).astype(dtype)), tmp_path / "in" / f"{name}.onnx")
+    one, other = (arrays(each.output)["w"] for each in onnxinit.reinit_all(tmp_path / "in", kaiming=True).models)
+    np.testing.assert_array_equal(one.astype("e"), other.astype("e"))
+
+
+def test_a_stand_in_is_written_with_the_large_weight_that_was_fitted():
+    text = "(float16[256,1024] x) => (float16[256,512] y) { m = MatMul(x, w)  y = Add(m, b) }"
+    source = build(text, w=(noise(1024, 512) / 32).astype("e"), b=noise(512).astype("e"))
+    feeds = {"x": (noise(256, 1024) + 3).astype("e")}
+    old, new = (run(each, feeds)[0] for each in (source, onnxinit.reinit(source, like_source=True, inputs=feeds).model))
+    np.testing.assert_allclose(new.astype("f").mean(axis=0), old.astype("f").mean(axis=0), atol=0.3)

@@ -90,7 +90,8 @@ class Draw:
 
     def block_values(self, size: int) -> int:
         """The length of every block but the last."""
-        return BLOCK_VALUES * (2 * self.lanes or 1)
+        # Rows of quantiles fill as many bytes as float32 does. A pattern of zeros takes too much memory for that.
+        return BLOCK_VALUES * 2 * self.lanes if self.lanes and not self.sparse else BLOCK_VALUES
 
     def block(self, index: int, count: int) -> Floats:
         return self._sample(str(index), count)
