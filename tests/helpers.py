@@ -1,6 +1,7 @@
 """Tiny models, and ways to judge them that do not use the product."""
 
 import math
+import os
 import re
 import subprocess
 import sys
@@ -141,6 +142,7 @@ def sparse_file_model(path, layers, width, tail=""):
 
 
 def cli(*arguments, status=0, **options):
+    options.setdefault("env", os.environ)  # Otherwise it inherits the COLUMNS that readline sets behind Python's back.
     done = subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, encoding="utf-8", timeout=120, **options
     )

@@ -58,7 +58,7 @@ def test_a_real_terminal_s_width_is_used(tmp_path):
 
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (24, 60))
-    subprocess.run([*COMMAND, "signal", long_names(tmp_path, 2)], stdout=theirs, check=True)
+    subprocess.run([*COMMAND, "signal", long_names(tmp_path, 2)], stdout=theirs, check=True, env=os.environ)
     assert {cell_len(line) <= 60 for line in os.read(ours, 1 << 16).decode().splitlines() if "|" in line} == {True}
 
 
