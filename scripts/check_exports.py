@@ -39,7 +39,8 @@ def calibrated_range(source, output):
     wide = {tensor.layer for tensor in result.tensors if (tensor.fan_out or 0) >= MIN_OUTPUTS}
     names = {layer.name for layer in result.calibration if layer.gain} & wide
     feeds = fresh_input(output, onnxinit.signal(output).input_shapes)
-    sizes = [layer.rms for layer in onnxinit.signal(output, inputs=feeds).layers if layer.name in names]
+    layers = onnxinit.signal(output, inputs=feeds).layers  # An LSTM's gain is for its first product, not its output.
+    sizes = [layer.rms for layer in layers if layer.name in names and layer.op_type != "LSTM"]
     return sum(bool(layer.gain) for layer in result.calibration), len(result.calibration), min(sizes), max(sizes)
 
 

@@ -56,7 +56,9 @@ def test_calibration_holds_on_a_fresh_input(published, tmp_path):
     result = onnxinit.reinit(published[0], tmp_path / "out.onnx", kaiming=True, calibrate=True)
     wide = {tensor.layer for tensor in result.tensors if (tensor.fan_out or 0) >= 64}
     names = {layer.name for layer in result.calibration if layer.gain} & wide
-    sizes = [layer.rms for layer in onnxinit.signal(result.output).layers if layer.name in names]
+    # An LSTM's gain is for its first product, and its gates bound its output.
+    layers = (layer for layer in onnxinit.signal(result.output).layers if layer.op_type != "LSTM")
+    sizes = [layer.rms for layer in layers if layer.name in names]
     assert sizes and all(abs(math.log2(size)) < 1 for size in sizes)
 
 
