@@ -166,12 +166,13 @@ def nudged(layer, factor):
 
 def test_the_tolerance_names_the_first_layer_that_departs(tmp_path):
     source, copy = save(stack(3), tmp_path / "a.onnx"), save(nudged("b1", 2), tmp_path / "b.onnx")
-    change = onnxinit.verify(copy, source).verification.outputs[0].change
-    assert onnxinit.verify(copy, source, tolerance=1.01 * change).verification.status == "verified"
+    np.savez(given := tmp_path / "x.npz", h0=noise(1, 64))  # With made-up inputs, a gate takes the worst of several.
+    change = onnxinit.verify(copy, source, inputs=given).verification.outputs[0].change
+    assert onnxinit.verify(copy, source, tolerance=1.01 * change, inputs=given).verification.status == "verified"
     assert onnxinit.verify(source, source, tolerance=0).verification.status == "verified"
-    done = cli("verify", copy, "--against", source, "--tolerance", 0.99 * change, "--json", status=1)
+    done = cli("verify", copy, "--against", source, "--tolerance", 0.99 * change, "--input", given, "--json", status=1)
     assert "'fc1'" in done.stderr
-    assert json.loads(done.stdout)["verification"]["outputs"][0]["change"] == pytest.approx(change, rel=0.01)
+    assert json.loads(done.stdout)["verification"]["outputs"][0]["change"] == pytest.approx(change)
 
 
 def test_a_tolerance_that_cannot_be_checked_does_not_pass():

@@ -102,11 +102,7 @@ def reinit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
       onnxinit reinit model.onnx --only 'classifier*'
       onnxinit reinit whisper-tiny/ -o fresh/
     """
-    _start_runtime(arguments)
-    with _progress(quiet, *_writing(arguments)) as progress:
-        result = _call("reinit", **arguments, progress=progress)
-    _print(result, as_json, quiet, verbose)
-    _exit_if_unverified(result)
+    _rewrite("reinit", as_json, quiet, verbose, arguments)
 
 
 @main.command()
@@ -125,11 +121,7 @@ def relu_to_prelu(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -
       onnxinit relu-to-prelu model.onnx
       onnxinit relu-to-prelu model.onnx --slope 0  # keeps the function
     """
-    _start_runtime(arguments)
-    with _progress(quiet, *_writing(arguments)) as progress:
-        result = onnxinit.relu_to_prelu(**arguments, progress=progress)
-    _print(result, as_json, quiet, verbose)
-    _exit_if_unverified(result)
+    _rewrite("relu_to_prelu", as_json, quiet, verbose, arguments)
 
 
 @main.command()
@@ -148,11 +140,7 @@ def strip(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
       onnxinit strip model.onnx
       onnxinit reinit model.stripped.onnx --kaiming
     """
-    _start_runtime(arguments)
-    with _progress(quiet, *_writing(arguments)) as progress:
-        result = _call("strip", **arguments, progress=progress)
-    _print(result, as_json, quiet, verbose)
-    _exit_if_unverified(result)
+    _rewrite("strip", as_json, quiet, verbose, arguments)
 
 
 @main.command()
@@ -172,11 +160,7 @@ def refit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
       onnxinit refit model.stripped.onnx --from weights.safetensors
       onnxinit refit edited_by_vendor.onnx --from trained.onnx
     """
-    _start_runtime(arguments)
-    with _progress(quiet, *_writing(arguments)) as progress:
-        result = onnxinit.refit(**arguments, progress=progress)
-    _print(result, as_json, quiet, verbose)
-    _exit_if_unverified(result)
+    _rewrite("refit", as_json, quiet, verbose, arguments)
 
 
 @main.command()
@@ -264,10 +248,18 @@ def signal(
     _print(results, as_json, quiet, verbose)
 
 
-def _call(command: str, models: tuple[Path, ...], **arguments: Any) -> Any:
-    """Several files or a folder go to the command's form for a whole model."""
-    if len(models) == 1 and not models[0].is_dir():
-        return getattr(onnxinit, command)(models[0], **arguments)
+def _rewrite(command: str, as_json: bool, quiet: bool, verbose: bool, arguments: dict[str, Any]) -> None:
+    _start_runtime(arguments)
+    with _progress(quiet, "Planning", "Writing", "Verifying" if arguments["verify"] else "Finishing") as progress:
+        result = _call(command, **arguments, progress=progress)
+    _print(result, as_json, quiet, verbose)
+    _exit_if_unverified(result)
+
+
+def _call(command: str, models: tuple[Path, ...] = (), **arguments: Any) -> Any:
+    """Several files or a folder go to the command's form for a whole model. Others take one `model`."""
+    if len(models) <= 1 and not any(map(Path.is_dir, models)):
+        return getattr(onnxinit, command)(*models, **arguments)
     if len(models) == 2 and "output" in arguments and not arguments["output"] and not os.path.lexists(models[1]):
         raise OnnxInitError(f"'{models[1]}' does not exist. If it is the output, put -o before it.")
     return getattr(onnxinit, f"{command}_all")(models, **arguments)
@@ -310,10 +302,6 @@ def _exit_if_unverified(result: Any) -> None:
         click.echo(text.plain(f"{where}Not verified. {each.verification.reason}"), err=True)
     if unverified:
         raise click.exceptions.Exit(UNVERIFIED)
-
-
-def _writing(arguments: dict[str, Any]) -> tuple[str, ...]:
-    return "Planning", "Writing", "Verifying" if arguments["verify"] else "Finishing"
 
 
 @contextmanager

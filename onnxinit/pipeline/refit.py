@@ -48,7 +48,7 @@ def trainable(
     choice, found = Choice(only, keep, op_types), {}
     prepared = prepare(load(model), choice, split=False)
     choice.require_used()
-    for finding in (each for each in prepared.analysis.findings if each in prepared.chosen):
+    for finding in prepared.chosen_in_order():
         stored, role, end = finding.stored, finding.verdict.role, finding.uses[0].end
         is_plain = isinstance(stored.proto, TensorProto) and stored.sparse_shape is None
         if is_plain and stored.is_float and stored.bits >= 16 and role not in _NO_GRADIENT:
@@ -84,7 +84,7 @@ def refit(
     destination = Destination.of(original, output, "refit", dry_run, inputs, files)
     targets = find_targets(prepared.analysis.graph, found)
     feeds = given(prepared.analysis.graph, inputs, input_shapes)
-    learned = [finding.stored for finding in prepared.analysis.findings if finding in prepared.chosen]
+    learned = [finding.stored for finding in prepared.chosen_in_order()]
     not_given = tuple(dict.fromkeys(stored.key for stored in learned if stored.key not in found))
     is_fresh = not _fresh_keys(prepared).isdisjoint(not_given)
     if any(stored.absent and stored.key not in found for stored in learned):

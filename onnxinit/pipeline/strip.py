@@ -68,8 +68,7 @@ def strip(
     weightless.unmark(loaded)
     anonymized = anonymize_model(prepared, member.family.aliases) if anonymize else None
     scrubbed = scrub(loaded.proto)
-    findings = (finding for finding in prepared.analysis.findings if finding in prepared.chosen)
-    removed = weights_of(finding.stored for finding in findings) if weights_file else {}
+    removed = weights_of(finding.stored for finding in prepared.chosen_in_order()) if weights_file else {}
     weightless.strip(prepared)
 
     def check(staged: Model, bench: Bench) -> Verification:

@@ -18,6 +18,7 @@ from onnxinit.rewrite.prepare import Prepared
 from onnxinit.rewrite.scales import Scaler, reset_zero_points
 from onnxinit.storage.sources import InMemory
 from onnxinit.structure.codes import Codes
+from onnxinit.structure.real import Real
 
 _WIDEST_DRAW = 7  # deviations; see samplers.gaussian
 
@@ -40,9 +41,8 @@ class Filler:
             if codes and not codes.quantizer and stored in self.prepared.analysis.quantization.of_tensor:
                 self.scaler.require_centred(codes)
                 draw = self._in_its_weight_s_units(draw, codes)
-                bits = codes.packing.bits if codes.packing else stored.bits
-                size = stored.size * stored.bits // bits
-                stored.assign(Encoded(draw, size, codes.dtype, bits, codes.grid, steps.get(codes, 1)))
+                real = Real(stored, codes)
+                stored.assign(Encoded(draw, real.size, codes.dtype, real.bits, codes.grid, steps.get(codes, 1)))
                 continue
             if codes and codes.quantizer:  # The graph rounds these floats, and the layer must see the rule after that.
                 correction = steps[codes] / codes.grid.divisor(draw, steps[codes])

@@ -37,6 +37,9 @@ class Prepared:
     prefix: str = ""  # of each tensor's identity, in a model of several files
     turned: set[str] = field(default_factory=set)  # the identities that another file repeats transposed
 
+    def chosen_in_order(self) -> list[Finding]:
+        return [finding for finding in self.analysis.findings if finding in self.chosen]
+
     def learned_layers(self) -> dict[Node, list[Finding]]:
         """Each layer that has learned weights, with those."""
         layers: dict[Node, list[Finding]] = {}

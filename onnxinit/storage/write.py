@@ -29,7 +29,9 @@ def write(model: Model, path: Path, name_data: Callable[[], str], external: bool
     """Write the model. Tensors go where they were, if they fit. `name_data` is asked if a data file is needed."""
     proto, data_name, is_text = model.copy().proto, cache(name_data), text.text_format(path)
     linked = [(tensor, model.source(tensor), own) for tensor in tensors(proto) if (own := notes(tensor))]
-    inline_bytes = sum(_as_stored(source).nbytes for _, source, own in linked if source and own[HOME] != DATA_FILE)
+    inline_bytes = sum(
+        _as_stored(source, own[HOME]).nbytes for _, source, own in linked if source and own[HOME] != DATA_FILE
+    )
     # A link is longer than the tags and lengths that replace it, so this sum errs on the safe side.
     external = external or inline_bytes + proto.ByteSize() > MAX_FILE_BYTES
     inline: list[Source] = []
@@ -40,7 +42,7 @@ def write(model: Model, path: Path, name_data: Callable[[], str], external: bool
         if external or home == DATA_FILE:
             _point(tensor, data_name(), _append(data, source), source.nbytes)
         else:
-            source = _as_stored(source) if home in wire.VARINT_FIELDS else source
+            source = _as_stored(source, home)
             tensor.MergeFromString(wire.field(home, whole(source) if is_text else wire.token(len(inline))))
             inline.append(source)
     layout: Layout = []
@@ -50,8 +52,9 @@ def write(model: Model, path: Path, name_data: Callable[[], str], external: bool
     stream({path: layout, path.with_name(data_name()): data} if data else {path: layout}, progress)
 
 
-def _as_stored(source: Source) -> Source:
-    return source.encoded if isinstance(source, Varints) else source
+def _as_stored(source: Source, home: str) -> Source:
+    """Its bytes as that field holds them."""
+    return source.encoded if isinstance(source, Varints) and home in wire.VARINT_FIELDS else source
 
 
 def _nbytes(source: Source) -> int:
@@ -68,7 +71,7 @@ def to_proto(model: Model) -> ModelProto:
             if home in ("raw_data", DATA_FILE):
                 tensor.raw_data = whole(source)
             else:
-                tensor.MergeFromString(wire.field(home, whole(_as_stored(source))))
+                tensor.MergeFromString(wire.field(home, whole(_as_stored(source, home))))
     return proto
 
 
