@@ -1,15 +1,17 @@
 """Score the verdicts on the architectures of transformers, timm and torchvision. Prints the table in docs/replaced.md.
 
-Usage: python scripts/zoo.py FOLDER [GLOB ...] [--no-export]
+Usage: python scripts/zoo.py FOLDER [GLOB ...] [--python PATH ...] [--no-export]
 
 Each architecture is exported twice with different weights, by both of PyTorch's exporters. A value that differs between
 such twins is learned, and one that does not is a constant, so no labels are needed. Each file is scored as exported,
-after onnxslim, and with its names and metadata removed. Exporting needs the `research` extra and takes hours; it goes
-on where it stopped. Exits 1 if a file leaks.
+after each of four optimizers, and with its names and metadata removed. `--python` adds an environment with another
+release of PyTorch. Exporting needs the `research` extra and takes hours; it goes on where it stopped. Exits 1 if a
+file leaks.
 """
 
 import argparse
 import fnmatch
+import subprocess
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -19,7 +21,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 import onnxinit
 
-FORMS = ("exported", "slimmed", "anonymous")
+FORMS = ("exported", "onnxslim", "onnxsim", "onnxoptimizer", "onnxruntime", "anonymous")
 OUTCOMES = ("leak", "unannounced", "announced", "refused", "accused")
 
 
@@ -113,28 +115,36 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("globs", nargs="*", default=["*"], help="such as 'timm.*'")
+    parser.add_argument("--python", action="append", default=[], help="of an environment with another PyTorch")
     parser.add_argument("--no-export", action="store_true", help="score what the folder already holds")
     arguments = parser.parse_args()
 
-    def chosen(names):
-        return [name for name in names if any(fnmatch.fnmatch(name, glob) for glob in arguments.globs)]
+    def architectures():
+        found = sorted(arguments.folder.glob("*/*/"))
+        return [path for path in found if any(fnmatch.fnmatch(path.name, glob) for glob in arguments.globs)]
 
     if not arguments.no_export:
-        import zoo_export
+        import zoo_optimize
 
-        zoo_export.export_all(chosen(zoo_export.architectures()), arguments.folder)
-    counts, scored = defaultdict(Counter), set()
-    for name in chosen(sorted(path.name for path in arguments.folder.iterdir())):
-        for exporter, form, models in twins(arguments.folder / name):
+        script = Path(__file__).with_name("zoo_export.py")
+        for python in (sys.executable, *arguments.python):
+            subprocess.run([python, script, arguments.folder, *arguments.globs], check=True)
+        for folder in architectures():
+            zoo_optimize.optimize_all(folder)
+    by_form, by_release, scored = defaultdict(Counter), defaultdict(Counter), set()
+    for folder in architectures():
+        release = f"PyTorch {folder.parent.name}"
+        for exporter, form, models in twins(folder):
             found = {outcome: names for outcome, names in score(*models).items() if names}
-            counts[form].update(["files", *found])
-            scored.add(name)
+            by_form[form].update(["files", *found])
+            by_release[release].update(["files", *found])
+            scored.add(folder.name)
             for outcome, names in found.items():
-                print(outcome, name, exporter, form, len(names), *names[:3], file=sys.stderr, flush=True)
-    print(f"{len(scored)} architectures\n\n| Form | Files | {' | '.join(OUTCOMES).title()} |\n|---{'|--:' * 6}|")
-    for form in FORMS:
-        print(f"| {form} | {' | '.join(str(counts[form][column]) for column in ('files', *OUTCOMES))} |")
-    return any(count["leak"] for count in counts.values())
+                print(outcome, release, folder.name, exporter, form, len(names), *names[:3], file=sys.stderr)
+    print(f"{len(scored)} architectures\n\n| | Files | {' | '.join(OUTCOMES).title()} |\n|---{'|--:' * 6}|")
+    for name, counts in ({form: by_form[form] for form in FORMS} | by_release).items():
+        print(f"| {name} | {' | '.join(str(counts[column]) for column in ('files', *OUTCOMES))} |")
+    return any(counts["leak"] for counts in by_form.values())
 
 
 if __name__ == "__main__":

@@ -1,19 +1,23 @@
 """Export the architectures of transformers, timm and torchvision at tiny sizes, each with two sets of weights.
 
-scripts/zoo.py calls this. It needs the `research` extra, and downloads nothing.
+Usage: python scripts/zoo_export.py FOLDER [GLOB ...]
+
+scripts/zoo.py runs this once for each release of PyTorch. It needs torch, torchvision, timm, transformers and
+onnxscript, and downloads nothing. It writes FOLDER/RELEASE/ARCHITECTURE/EXPORTER.exported.TWIN.onnx.
 """
 
 import contextlib
+import fnmatch
 import inspect
 import logging
 import multiprocessing
 import os
+import sys
 import warnings
+from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-import onnx
-import onnxslim
 import timm
 import torch
 import torchvision
@@ -88,8 +92,10 @@ def transformer(kind):
     config = shrink(transformers.AutoConfig.for_model(kind))
 
     def build():
-        plain = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}  # which both exporters take
-        return transformers.AutoModel.from_config(config, dtype=torch.float32, **plain)
+        plain = {"attn_implementation": "eager"}  # which both exporters take
+        if int(transformers.__version__.partition(".")[0]) >= 5:
+            plain["experts_implementation"] = "batched_mm"
+        return transformers.AutoModel.from_config(config, **plain).float()
 
     with torch.device("meta"):
         accepted = inspect.signature(build().forward).parameters
@@ -167,9 +173,6 @@ def export(name, folder):
                 path, model = folder / f"{exporter}.exported.{twin}.onnx", Outputs(trained(build, twin), names).eval()
                 options = {"dynamo": True, "external_data": False} if exporter == "dynamo" else {"dynamo": False}
                 torch.onnx.export(model, tensors, path, opset_version=18, **options)
-            for twin in (0, 1):
-                slim = onnxslim.slim(onnx.load(folder / f"{exporter}.exported.{twin}.onnx"))
-                onnx.save(slim, folder / f"{exporter}.slimmed.{twin}.onnx")
 
 
 def quietly(name, folder):
@@ -193,3 +196,9 @@ def export_all(names, root):
             process.join(SECONDS)
             process.kill()
             print(name, len(list((root / name).glob("*.onnx"))), "files", flush=True)
+
+
+if __name__ == "__main__":
+    globs = sys.argv[2:] or ["*"]
+    chosen = [name for name in architectures() if any(fnmatch.fnmatch(name, glob) for glob in globs)]
+    export_all(chosen, Path(sys.argv[1], torch.__version__.partition("+")[0]))
