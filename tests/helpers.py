@@ -1,16 +1,19 @@
 """Tiny models, and ways to judge them that do not use the product."""
 
+import contextlib
 import math
 import os
 import re
 import subprocess
 import sys
+import tempfile
 import zlib
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import onnxinit
@@ -18,6 +21,17 @@ import onnxinit
 ROOT = Path(__file__).parents[1]
 BFLOAT16 = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
 COMMAND = [sys.executable, "-m", "onnxinit"]
+
+
+def makes_links():
+    """Windows lets only some users make symbolic links, and Wine says that it has made one when it has not."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError):
+        Path(folder, "link").symlink_to(folder)
+        return Path(folder, "link").is_symlink()
+    return False
+
+
+needs_links = pytest.mark.skipif(not makes_links(), reason="needs symbolic links")
 
 
 def trained(*shape, dtype=np.float32, seed=0):

@@ -134,3 +134,23 @@ def test_plot_has_a_curve_for_each_model(tmp_path):
     invoke("signal", *paths, "--plot", tmp_path / "p.svg")
     assert all(path.name in (tmp_path / "p.svg").read_text() for path in paths)
     assert ".png or .svg" in invoke("signal", *paths, "--plot", paths[0], status=1).stderr
+
+
+def test_a_glob_is_matched_against_the_model_and_not_against_files(tmp_path):
+    save(conv_relu(), tmp_path / "conv_net.onnx")
+    done = cli("reinit", "conv_net.onnx", "--only", "conv*", "--keep", "b*", "--json", cwd=tmp_path)
+    assert [each["action"] for each in json.loads(done.stdout)["tensors"]] == ["drawn", "kept"]
+
+
+@pytest.mark.skipif(os.name != "nt", reason="other systems' shells do this")
+def test_windows_still_expands_the_names_of_models(tmp_path):
+    for name in ("a.onnx", "b.onnx"):
+        save(conv_relu(), tmp_path / name)
+    assert len(json.loads(cli("inspect", "*.onnx", "--json", cwd=tmp_path).stdout)["models"]) == 2
+
+
+def test_a_path_may_start_at_the_home_folder(tmp_path):
+    save(conv_relu(), tmp_path / "m.onnx")
+    home = os.environ | dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path))
+    cli("reinit", "~/m.onnx", "--output=~/out.onnx", "--no-verify", env=home)
+    assert (tmp_path / "out.onnx").exists()

@@ -134,6 +134,18 @@ def test_spellings_of_a_device(text):
     assert devices.parse_device(text) == devices.Device("cuda", 1)
 
 
+@pytest.mark.parametrize("text", ["nv_tensorrt_rtx", "nv-tensorrt-rtx", "NvTensorRTRTXExecutionProvider"])
+def test_spellings_of_nvidia_s_plugin(text):
+    assert devices.parse_device(text).plugin_module == "onnxruntime_ep_nv_tensorrt_rtx"
+
+
+def test_qualcomm_s_plugin_is_found_under_its_own_module_s_name(tmp_path):
+    (tmp_path / "onnxruntime_qnn.py").write_text("raise RuntimeError('the plugin was imported')")
+    model = save(conv_relu(), tmp_path / "m.onnx")
+    done = cli("verify", model, "--device", "qnn", status=1, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert "the plugin was imported" in done.stderr
+
+
 @pytest.mark.parametrize(("kind", "dtype"), [("int4", ml_dtypes.int4), ("int8", np.int8)])
 def test_packed_and_fortran_ordered_inputs_arrive_as_given(kind, dtype):
     text = f"({kind}[2,3] x) => (float[2,3] y) {{ f = DequantizeLinear(x, one)  y = Sub(f, expected) }}"

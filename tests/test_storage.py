@@ -9,7 +9,7 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
-from helpers import arrays, assert_uniform, build, conv_relu, files, noise, run, save, sparse_file_model
+from helpers import arrays, assert_uniform, build, conv_relu, files, needs_links, noise, run, save, sparse_file_model
 from onnx import helper, numpy_helper
 
 import onnxinit
@@ -65,7 +65,7 @@ def test_what_is_no_file(tmp_path, name, cause):
         ("location", "gone.data", "'gone.data' is missing"),
         ("location", "../m.onnx.data", "outside"),
         ("location", "/etc/hostname", "outside"),
-        ("location", "link.data", "outside"),
+        pytest.param("location", "link.data", "outside", marks=needs_links),
         ("offset", "999999", "ends before tensor 'w'"),
         ("offset", "-1", "bad offset"),
         ("length", "8", "holds 8 bytes"),
@@ -120,6 +120,7 @@ def test_a_replaced_output_takes_its_data_file_along(tmp_path):
     assert list(files(tmp_path)) == ["out.onnx"]
 
 
+@needs_links
 def test_hugging_face_cache_links_are_read_and_never_written(tmp_path):
     save(conv_relu(), tmp_path / "snapshot" / "模型 1.onnx", external=True)
     (tmp_path / "blobs").mkdir()

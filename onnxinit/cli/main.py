@@ -324,7 +324,7 @@ def run() -> None:
     atexit.register(lambda: os._exit(status))  # It runs last, and spares the interpreter taking itself apart.
     try:
         with interrupts.prompt():
-            main()
+            main(windows_expand_args=False)  # Click would match the glob of a --keep against the names of files.
     except SystemExit as end:
         status = int(end.code or 0)
     except OSError as error:  # The library explains its own, so this is one of printing.

@@ -1,5 +1,6 @@
 """The options that commands share, and the forms in which people type them."""
 
+import glob
 import os
 import re
 from collections.abc import Callable
@@ -50,6 +51,22 @@ def _device(ctx: click.Context, param: click.Parameter, text: str) -> str:
     except OnnxInitError as error:
         raise click.BadParameter(str(error)) from error
     return text
+
+
+class UserPath(click.Path):
+    """Windows' shells leave a leading ~ to the program. The library says what is wrong with a path."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(os.path.expanduser(value), param, ctx)  # noqa: PTH111 - Path drops a trailing slash
+
+
+def _expand_wildcards(ctx: click.Context, param: click.Parameter, paths: tuple[Path, ...]) -> tuple[Path, ...]:
+    """Windows' shells leave those to the program too."""
+    expanded: list[Path] = []
+    for path in paths:
+        matches = sorted(glob.glob(str(path))) if os.name == "nt" and not os.path.lexists(path) else []  # noqa: PTH207
+        expanded += [Path(match) for match in matches] or [path]
+    return tuple(expanded)
 
 
 def _shapes(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[int]]:
@@ -105,9 +122,9 @@ def globs(*names: str, help: str) -> Callable[[Command], Command]:
     return click.option(*names, multiple=True, metavar="GLOB", shell_complete=completion.names, help=help)
 
 
-PATH = click.Path(path_type=Path, readable=False)  # The library says what is wrong with one.
+PATH = UserPath(path_type=Path, readable=False)
 model = click.argument("model", type=PATH)
-models = click.argument("models", metavar="MODEL...", type=PATH, nargs=-1, required=True)
+models = click.argument("models", metavar="MODEL...", type=PATH, nargs=-1, required=True, callback=_expand_wildcards)
 rule = _group(
     flag("--kaiming", help="He et al.: gaussian, in, 2."),
     click.option("--scheme", type=Word(tuple(SCHEMES)), metavar="NAME", help=f"A preset: {', '.join(SCHEMES)}."),
@@ -154,7 +171,7 @@ writing = _group(
     click.option(
         "-o",
         "--output",
-        type=click.Path(readable=False),
+        type=UserPath(readable=False),
         metavar="PATH",
         help="Where to write.  [default: beside MODEL]",
     ),

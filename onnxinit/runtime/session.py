@@ -53,8 +53,9 @@ def _problem(device: Device) -> str | None:
     from onnx.parser import parse_model
 
     model = Model(parse_model(_CONV))
-    is_installed, built_in = worker().call(Budgets(model, device).opening, "installed", provider.stem or device.name)
-    if not is_installed and provider.is_nvidia:
+    budget = Budgets(model, device).opening
+    is_installed, built_in = worker().call(budget, "installed", device.stem, device.plugin_module)
+    if not is_installed and provider.is_nvidia and "cuda" not in built_in:
         return "this ONNX Runtime is the CPU-only package. Replace onnxruntime with onnxruntime-gpu"
     if not is_installed:
         return f"this ONNX Runtime has only {', '.join(built_in)}. {provider.advice}"
@@ -97,21 +98,17 @@ class Session:
     def _open(self) -> Worker:
         if self._worker and self._worker.is_alive:
             return self._worker
-        device, providers = self.device, self._providers()
         self.provider, placed = self._call_open()
         self._worker = worker()
-        if providers and self.provider.lower() != f"{providers[0][0]}executionprovider":
-            self.close()
-            raise CannotRunError(f"the provider for {device.name} did not load")
-        if providers:
+        if not self.device.is_cpu:
             self.cpu_nodes = tuple(node for provider, node in placed if provider == CPU_PROVIDER)
             self.device_nodes = sum(provider == self.provider for provider, _ in placed)
         return self._worker
 
-    def _providers(self) -> list[tuple[str, int, dict[str, str]]]:
+    def _providers(self) -> list[tuple[str, str, int, dict[str, str]]]:
         device = self.device
         chain = [] if device.is_cpu else [device, *(Device(name, device.number) for name in device.provider.backed_by)]
-        return [(each.provider.stem or each.name, each.number, dict(each.provider.options)) for each in chain]
+        return [(each.stem, each.plugin_module, each.number, dict(each.provider.options)) for each in chain]
 
     def _call_open(self, save_as: str | None = None) -> Any:
         model = (self._key, self._source, self._folder, self._providers(), self.device.provider.is_nvidia)

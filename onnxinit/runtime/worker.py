@@ -15,14 +15,14 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The API's switch can come too late.
 
 CPU = "CPUExecutionProvider"
 FATAL_ONLY = 4  # ONNX Runtime's log level. Its errors reach us as exceptions.
 _NOT_IN_NUMPY = re.compile(r"tensor\((bfloat16|float[468]|u?int[24])")
-Providers = list[tuple[str, int, dict[str, str]]]  # each one's stem, device number and options
+Providers = list[tuple[str, str, int, dict[str, str]]]  # each one's stem, plugin module, device number and options
 
 
 class Runtime:
@@ -37,9 +37,9 @@ class Runtime:
         self.sessions: dict[int, Any] = {}
         self.has_nvidia_libraries = False
 
-    def installed(self, stem: str) -> tuple[bool, list[str]]:
+    def installed(self, stem: str, module: str) -> tuple[bool, list[str]]:
         """Whether this provider is installed, and those that are built in."""
-        return stem in self.built_in or bool(importlib.util.find_spec(f"onnxruntime_ep_{stem}")), list(self.built_in)
+        return stem in self.built_in or bool(importlib.util.find_spec(module)), list(self.built_in)
 
     def open(
         self,
@@ -51,7 +51,9 @@ class Runtime:
         effort: tuple[bool, bool, int],
         save_as: str | None,
     ) -> tuple[str, list[tuple[str, str]]]:
-        """Return the first provider that loaded, and each node with the provider that took it."""
+        """Return the name of the first provider, and each node with the provider that took it."""
+        if providers and not hasattr(self.ort.InferenceSession, "get_provider_graph_assignment_info"):
+            raise RuntimeError("ONNX Runtime before 1.24 does not say which nodes run on a device")
         options = self._options(*effort, bool(providers))
         if folder and isinstance(model, bytes):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", ".")
@@ -69,6 +71,9 @@ class Runtime:
             session = self.sessions[key] = self.ort.InferenceSession(model, options, listed, enable_fallback=0)
         finally:
             os.chdir(home)
+        if providers and session.get_providers()[0] != (self.built_in | self.plugins)[providers[0][0]]:
+            self.close(key)
+            raise RuntimeError(f"the provider for {providers[0][0]} did not load")
         parts = session.get_provider_graph_assignment_info() if providers else ()
         placed = [(part.ep_name, f"{node.op_type} {node.name}".strip()) for part in parts for node in part.get_nodes()]
         return session.get_providers()[0], placed
@@ -94,10 +99,11 @@ class Runtime:
     def _providers(self, providers: Providers, options: Any) -> list[Any] | None:
         """Built-in providers are listed by name. A plugin is added to the options, for one of its devices."""
         if providers and providers[0][0] not in self.built_in:
-            stem, number, settings = providers[0]
+            stem, module, number, settings = providers[0]
             if stem not in self.plugins:
-                plugin = importlib.import_module(f"onnxruntime_ep_{stem}")
-                self.ort.register_execution_provider_library(stem, plugin.get_library_path())
+                plugin = importlib.import_module(module)
+                # Some plugins name their devices after the name that they are registered under.
+                self.ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
                 self.plugins[stem] = plugin.get_ep_name()
             devices = [device for device in self.ort.get_ep_devices() if device.ep_name == self.plugins[stem]]
             if number >= len(devices):
@@ -105,7 +111,7 @@ class Runtime:
             options.add_provider_for_devices([devices[number]], settings)
             return None
         numbered = [
-            (stem, settings | ({"device_id": str(number)} if number else {})) for stem, number, settings in providers
+            (stem, settings | ({"device_id": str(number)} if number else {})) for stem, _, number, settings in providers
         ]
         return [*((self.built_in[stem], settings) for stem, settings in numbered), CPU]
 
@@ -149,13 +155,25 @@ def _stem(provider: str) -> str:
     return provider.removesuffix("ExecutionProvider").lower()
 
 
-def _listen(requests: "queue.SimpleQueue[tuple[str, tuple[Any, ...]]]") -> None:
+def _listen(stream: IO[bytes], requests: "queue.SimpleQueue[tuple[str, tuple[Any, ...]]]") -> None:
     """The end of the input means that the parent is gone, so this process ends too, even in the middle of a run."""
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(stream))
     finally:
         os._exit(0)
+
+
+def _take_standard_input() -> IO[bytes]:
+    """Return a private copy of it, and leave the null device in its place.
+
+    On Windows, NumPy before 2.6 probes descriptor 0 while it loads, and waits for any thread that is reading it
+    (numpy#24290).
+    """
+    stream = os.fdopen(os.dup(0), "rb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return stream
 
 
 def serve() -> None:
@@ -163,7 +181,7 @@ def serve() -> None:
     os.dup2(2, 1)  # What the runtime prints goes to the log.
     sys.stdout = sys.stderr
     requests: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(_take_standard_input(), requests), daemon=True).start()
     runtime, broken = None, ""
     try:
         runtime = Runtime()
