@@ -40,6 +40,7 @@ class TensorReport:
     spread: float | None = None  # the std of the present values; only `inspect` measures it
     evidence: Evidence = field(kw_only=True)  # what the verdict rests on
     labels: tuple[str, ...] | None = None  # of class labels; only `inspect` reads them
+    unproven: int = 0  # numbers in a kept tensor that nothing explains, and that stay on the evidence's word alone
 
 
 @dataclass(frozen=True)
@@ -285,6 +286,7 @@ class Audit:
     outputs_match: bool = False  # the model computes what its source does
     weightless: bool = False  # the source lacks learned values, so they cannot be looked for
     disclosed: tuple[str, ...] = ()  # in a stand-in: the source's vectors that its statistics resemble
+    unexplained: int = 0  # numbers that both models hold and no formula gives, at most 8 in a tensor
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,8 @@ def dct(n, kept):
     return np.cos(np.pi / n * np.outer(np.arange(n) + 0.5, np.arange(kept)))
 
 
-def mel(filters, bins, areas=False):
-    edges = np.geomspace(700, 8700, filters + 2) - 700
+def mel(filters, bins, areas=False, moved=0):
+    edges = np.geomspace(700, 8700, filters + 2) * (1 + moved * noise(filters + 2)) - 700
     hertz = np.linspace(0, 8000, bins)
     bank = np.array([np.interp(hertz, edges[i : i + 3], [0, 1, 0]) for i in range(filters)])
     return bank * (2 / (edges[2:] - edges[:-2]))[:, None] if areas else bank
@@ -211,7 +211,17 @@ SMOOTH = {
     "learned_slopes": noise(8, 1, 1) * abs(DISTANCE),
     "learned_decay": 0.9371264 ** np.arange(64),
     "gain_times_window": 0.8371264 * hann(64),
+    "learned_centres": mel(40, 257, moved=0.002),
     "gains_times_mel": mel(40, 257) * (1 + noise(40, 1) / 10),
+}
+# Formulas of which a few numbers are left that are not short.
+LEAVE_A_FEW = {
+    **{name: SMOOTH[name] for name in ("schedule", "decay_mask", "log_coordinates", "gain_times_sinusoids")},
+    **{name: SMOOTH[name] for name in ("learned_decay", "gain_times_window")},
+    "searched_frequencies": 1.1902381 * np.sin(angles(16, 16) / [1.05, 1.05, 1.1, 1.15, 1.55, 2, 2.05, 2.85]),
+    "normalized_positions": plane(np.sin(np.outer(np.arange(1, 8) / 7.000001 * 2 * np.pi, frequencies(32)))),
+    "centred_angles": plane(np.outer((np.arange(14) * 2 - 13) / 14 * 2 * np.pi, frequencies(32, 100))),
+    "logits_of_a_grid": np.log(grid(4) / 4.0001) - np.log1p(-grid(4) / 4.0001),
 }
 NOISE = {
     "dense": noise(50, 32),

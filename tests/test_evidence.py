@@ -33,9 +33,9 @@ def row(model, name="t"):
     return found.action == "kept", found.evidence
 
 
-def dynamo(values, *folded_from, name="t"):
+def dynamo(values, *folded_from, name="t", signature=SIGNATURE):
     model = build(LAYER.format(f'y = Mul(h, "{name}")'), w=(32, 32), **{name: values})
-    helper.set_metadata_props(model.graph, {"pkg.torch.export.ExportedProgram.graph_signature": SIGNATURE})
+    helper.set_metadata_props(model.graph, {"pkg.torch.export.ExportedProgram.graph_signature": signature})
     if folded_from:
         info = model.graph.value_info.add(name=name)
         helper.set_metadata_props(info, {"pkg.onnxscript.optimizer.folded_from": repr([*folded_from, "val_3"])})
@@ -55,8 +55,9 @@ def legacy(values, frozen=False):
     ("source", "scalar", "curve", "table"),
     [
         ("net.freq", (True, "exporter"), (True, "exporter"), (False, "assumed")),
-        ("net.lifted_tensor_0", (True, "exporter"), (True, "exporter"), (False, "assumed")),
-        ("arange", (True, "exporter"), (True, "exporter"), (False, "assumed")),
+        ("val_9", (True, "exporter"), (True, "exporter"), (False, "assumed")),
+        ("net.lifted_tensor_0", (False, "assumed"), (False, "assumed"), (False, "assumed")),
+        ("arange", (False, "assumed"), (True, "exporter"), (False, "assumed")),
         ("net.saved", (False, "assumed"), (True, "exporter"), (False, "assumed")),
         ("net.cache", (False, "assumed"), (True, "exporter"), (False, "assumed")),
         ("net.gain", (False, "exporter"), (False, "assumed"), (False, "exporter")),
@@ -89,6 +90,106 @@ def test_the_legacy_exporter_writes_code_as_constant_nodes():
     unknown = legacy(SCALAR)
     unknown.producer_name = "paddle2onnx"
     assert row(unknown) == (False, "assumed")
+
+
+def spec(kind, name, target, persistent):
+    return (
+        f"InputSpec(kind=<InputKind.{kind}: 2>, arg=TensorArgument(name='{name}'), target={target!r}, "
+        f"persistent={persistent})"
+    )
+
+
+def test_the_signature_of_pytorch_2_7_is_read():
+    specs = [spec("PARAMETER", "p_gain", "gain", None), spec("BUFFER", "b_freq", "freq", False)]
+    specs.append(spec("USER_INPUT", "x", None, None))
+    signature = f"ExportGraphSignature(input_specs=[{', '.join(specs)}], output_specs=[])"
+    assert row(dynamo(SCALAR, "gain", signature=signature)) == (False, "exporter")
+    assert row(dynamo(SCALAR, "freq", signature=signature)) == (True, "exporter")
+
+
+@pytest.mark.parametrize(
+    "signature",
+    ["a form that is yet to come", "# inputs\n", SIGNATURE + "\np_new: PARAMETER(target=new)", SIGNATURE[:-20]],
+    ids=["unknown", "empty", "one_bad_line", "cut"],
+)
+def test_a_signature_that_does_not_parse_is_no_record(signature):
+    for values in (SCALAR, CURVE):
+        assert row(dynamo(values, "net.freq", signature=signature)) == (False, "assumed")
+
+
+def test_a_fold_of_nothing_but_unknown_names_is_no_record():
+    model = dynamo(CURVE, "gain")
+    model.graph.value_info[0].metadata_props[0].value = "['gain', 'mul']"
+    assert row(model) == (False, "assumed")
+
+
+@pytest.mark.parametrize(
+    ("node", "value", "metadata", "kept"),
+    [
+        ("Constant_7", "onnx::Mul_12", "note", True),
+        ("Constant_7", "onnx::Mul_12", "onnxsim.constant_folding", False),
+        ("Constant_0", "/net/Sub_output_0", "note", False),
+        ("/net/Constant", "/net/Sub_output_0", "note", False),
+        ("Constant_0", "gate", "note", False),
+        ("", "gate", "note", False),
+    ],
+)
+def test_a_constant_node_that_a_later_tool_made_is_no_record(node, value, metadata, kept):
+    model = legacy(SCALAR)
+    model.graph.node[0].name = node
+    model.graph.node[0].output[0] = model.graph.node[-1].input[1] = value
+    model.metadata_props.add(key=metadata)
+    assert row(model, value)[0] == kept
+
+
+@pytest.mark.parametrize("values", [SCALAR, CURVE], ids=["scalar", "table"])
+def test_what_stays_on_the_record_s_word_is_counted_by_the_summary_and_the_audit(values, tmp_path):
+    source = save(legacy(values), tmp_path / "m.onnx")
+    printed = cli("reinit", source, "--no-verify").stdout
+    assert "1 number on the exporter's word alone" in printed and "none learned" not in printed
+    audit = onnxinit.verify(tmp_path / "m.reinit.onnx", source).audit
+    assert (audit.unexplained, audit.survivors) == (1, ())
+    assert "none learned" in cli("inspect", save(legacy(np.float32(0.5)), source)).stdout
+
+
+def selector(*picks):
+    nodes = " ".join(f"p{at} = ai.onnx.ml.ArrayFeatureExtractor(x, t{at})" for at in range(len(picks)))
+    joined = ", ".join(f"p{at}" for at in range(len(picks)))
+    text = f"(float[2,12] x) => (float[2,4] y) {{ {nodes}  c = Concat<axis=1>({joined})  y = MatMul(c, w) }}"
+    return build(text, w=(sum(map(len, picks)), 4), **{f"t{at}": pick for at, pick in enumerate(picks)})
+
+
+@pytest.mark.parametrize(("first", "second"), [([1, 4, 9], [0, 1, 2]), ([*range(1, 12)], [*range(5), *range(6, 12)])])
+def test_the_columns_that_a_selector_picked_become_the_first_ones(first, second):
+    result = onnxinit.reinit(source := selector(first))
+    assert (
+        result.model == onnxinit.reinit(selector(second)).model == onnxinit.reinit(onnxinit.strip(source).model).model
+    )
+    assert arrays(result.model)["t0"].tolist() == [*range(len(first))] and row(source, "t0") == (False, "assumed")
+    assert not onnxinit.verify(result.model, source).audit.survivors
+
+
+def test_columns_that_are_all_dealt_out_were_not_selected():
+    assert row(selector([0, 2, 4, 6, 8, 10], [1, 3, 5, 7, 9, 11]), "t1")[0]
+    assert not row(selector([0, 2, 4], [1, 3, 5]), "t1")[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "indices", "kept"),
+    [
+        ("tree.features", [0, 1, 0, 0, 8], False),
+        ("features", [5], False),
+        ("net.position_ids", [0, 1, 2, 3], True),
+        ("net.to_bgr", [2, 1, 0], True),
+        ("onnx::Gather_7", [0, 1, 0, 0, 8], True),
+    ],
+)
+def test_a_few_indices_go_if_the_model_saved_them(name, indices, kept):
+    model = legacy(SCALAR)
+    model.graph.initializer.append(numpy_helper.from_array(np.array(indices), name))
+    model.graph.node.append(helper.make_node("Gather", ["y", name], ["z"], axis=1))
+    assert row(model, name)[0] == kept
+    assert (name in [each.name for each in onnxinit.verify(model, model).audit.survivors]) != kept
 
 
 def test_an_optimizer_keeps_the_names_of_constants():
@@ -170,10 +271,11 @@ def test_many_sizes_are_architecture_and_index_arithmetic_builds_no_codebook():
     assert not onnxinit.verify(onnxinit.reinit(model, verify=False).model, model).audit.survivors
 
 
-def test_a_rotary_cache_is_kept_by_its_slot_unless_it_is_noise():
+def test_a_rotary_cache_s_slot_vouches_for_a_few_numbers_and_no_more():
     text = LAYER.format("y = RotaryEmbedding(h, t, t)")
-    assert row(build(text, opset=23, w=(32, 32), t=tables.SMOOTH["learned_frequencies"].astype("f"))) == (True, "place")
-    assert row(build(text, opset=23, w=(32, 32), t=TABLE)) == (False, "assumed")
+    assert row(build(text, opset=23, w=(32, 32), t=CURVE)) == (True, "place")
+    for table in (TABLE, tables.SMOOTH["learned_frequencies"].astype("f")):
+        assert row(build(text, opset=23, w=(32, 32), t=table)) == (False, "assumed")
 
 
 def attributes(model):

@@ -1,17 +1,21 @@
-"""Find tensors that hold the same values as the source's, in any order and any precision, or the same words."""
+"""Find tensors that hold the source's values in any order and any precision, a part of them, or the same words."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
 import ml_dtypes
 import numpy as np
 
 from onnxinit.audit.raw import GOLDEN
-from onnxinit.graph.stored import Stored
+from onnxinit.constants.rebuild import MASK_DEPTH
+from onnxinit.constants.short import FEW
+from onnxinit.graph.stored import SLAB_VALUES, Stored
 
 MIN_ROUNDED_VALUES = 8  # Fewer could agree by chance once rounded.
 MIN_NAMELESS_BYTES = 4  # Fewer could agree by chance among a model's constants, so the name must agree too.
 MIN_SHARED_WORDS = 0.5  # of a vocabulary
+CHANCE_DEVIATIONS = 8  # by which the equal values of two tensors must outnumber those that chance gives
 _HALVES = (np.float16, ml_dtypes.bfloat16)
 
 
@@ -31,6 +35,39 @@ def find_copies(wanted: list[Stored], others: list[Stored]) -> Iterator[tuple[St
                 by_content.setdefault((outline, _content(stored, outline[0])), []).append(stored)
             by_outline[outline] = []
             yield from ((stored, other) for stored in by_content.pop((outline, _content(other, outline[0])), ()))
+
+
+def find_parts(wanted: list[Stored], sources: list[Stored], others: list[Stored]) -> Iterator[tuple[Stored, Stored]]:
+    """Yield each wanted tensor whose counterpart has more than a few of its values in the same places.
+
+    The counterpart has its name, or in a renamed model its place among the `sources` of its shape.
+    """
+    places, by_name = _places(sources), {other.name: other for other in others}
+    by_place = {place: other for other, place in _places(others).items()}
+    for stored in (each for each in wanted if each.is_float and each.bits >= 16 and each.size > FEW):
+        other = by_name.get(stored.name) or by_place.get(places[stored])
+        if other and (other.shape, other.dtype) == (stored.shape, stored.dtype) and _share_a_part(stored, other):
+            yield stored, other
+
+
+def _places(tensors: list[Stored]) -> dict[Stored, Hashable]:
+    seen, places = Counter[tuple[int, ...]](), dict[Stored, Hashable]()
+    for stored in tensors:
+        seen[stored.shape] += 1
+        places[stored] = stored.shape, seen[stored.shape]
+    return places
+
+
+def _share_a_part(stored: Stored, other: Stored) -> bool:
+    """Zeros and a mask's fills stay under fresh values too. Shifted copies show what chance gives."""
+    counts = np.zeros(3, int)
+    for start in range(0, stored.size, SLAB_VALUES):
+        old, new = (each.read(start, start + SLAB_VALUES).view(f"u{stored.dtype.itemsize}") for each in (stored, other))
+        for at, shift in enumerate((0, 1, len(old) // 3 + 1)):
+            equal = old[shift:][old[shift:] == new[: len(new) - shift]].view(stored.dtype).astype(np.float32)
+            counts[at] += np.count_nonzero((equal != 0) & (equal > -MASK_DEPTH))
+    by_chance = counts[1:].min()  # One of the shifts may land on a value's own repeats.
+    return bool(counts[0] > FEW + 2 * by_chance + CHANCE_DEVIATIONS * math.sqrt(by_chance))
 
 
 def _same_words(wanted: list[Stored], others: list[Stored]) -> Iterator[tuple[Stored, Stored]]:

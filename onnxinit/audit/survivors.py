@@ -1,9 +1,11 @@
-"""What a model shares with its source. Whatever can be neither rebuilt nor shown to be code is a survivor."""
+"""What a model shares with its source. Whatever is neither a formula nor a few numbers is a survivor."""
 
 from collections.abc import Container, Sequence
 from pathlib import Path
 
-from onnxinit.audit.copies import find_copies
+import numpy as np
+
+from onnxinit.audit.copies import find_copies, find_parts
 from onnxinit.audit.derived import correlate_beyond_statistics, find_derived
 from onnxinit.audit.raw import in_bytes
 from onnxinit.constants.rebuild import are_short
@@ -17,35 +19,49 @@ from onnxinit.storage.sources import FileRange
 from onnxinit.structure.codes import Quantization
 from onnxinit.structure.constancy import LABELS, Constancy
 
+INDEX_BITS = 32  # Narrower integers are quantized values.
+
 
 class Search:
     """A search for everything in a source that could tell of its training.
 
-    `learned` adds tensors that would pass for constants. `excused` takes away only those of a few numbers.
+    It reads no exporter's record. `learned` adds what would pass for a formula or a few numbers, and excuses nothing.
     """
 
-    def __init__(self, source: Graph, learned: Container[Stored], excused: Container[Stored]) -> None:
-        self._quantization = Quantization(source)
+    def __init__(self, source: Graph, learned: Container[Stored]) -> None:
+        self._source, self._quantization = source, Quantization(source)
         self._constancy = Constancy(source, self._quantization)
         # In a stand-in, a norm's scales and a layer's biases follow from the channels' statistics, as its source's do.
         self.disclosed: dict[Stored, None] = {}
-        self.wanted = [
-            stored
-            for stored, _, owners in source.holdings
-            if stored.size and not stored.absent and not (stored.size <= FEW and stored in excused)
-            if any(node.facts.attributes.get(name) is Role.OPAQUE for node, name in owners)
-            or self._is_telling(stored, stored in learned)
-        ]
+        self.wanted: list[Stored] = []
+        self._excused: dict[Stored, int] = {}  # with how many numbers each leaves unexplained
+        for stored, _, owners in source.holdings:
+            if not stored.size or stored.absent:
+                continue
+            is_opaque = any(node.facts.attributes.get(name) is Role.OPAQUE for node, name in owners)
+            count = None if is_opaque else self._count_unexplained(stored, stored in learned)
+            if count is None:
+                self.wanted.append(stored)
+            elif count:
+                self._excused[stored] = count
 
-    def _is_telling(self, stored: Stored, is_learned: bool) -> bool:
-        """One plain value throughout tells nothing, and nor does one code without its scale."""
+    def _count_unexplained(self, stored: Stored, is_learned: bool) -> int | None:
+        """Return None if it is to be looked for, and otherwise how many numbers that excuses."""
+        if stored.size <= FEW and not is_learned:
+            is_explained = not stored.is_float or not self._constancy.count_long_numbers(stored)
+            return 0 if is_explained or self._constancy.proof(stored) else self._constancy.count_long_numbers(stored)
+        if _is_blank(stored):
+            return 0
         if stored.is_text:
-            return self._constancy.proof(stored) is not LABELS
-        if stored.constant() is not None:
-            return stored.is_float and not are_short(stored.read(0, 1), Precision.of(stored.dtype), ALONE)
-        if stored.size <= FEW and is_learned:
-            return True
-        return not self._constancy.proof(stored)
+            return 0 if self._constancy.proof(stored) is LABELS else None
+        if stored.size > FEW and self._constancy.proof(stored):
+            return 0
+        return None if is_learned else self._constancy.leftover(stored)
+
+    def count_unexplained(self, subject: Graph) -> int:
+        """How many of the excused numbers the model holds."""
+        found = {stored for stored, _ in find_copies(list(self._excused), _with_values(subject))}
+        return sum(self._excused[stored] for stored in found)
 
     def survivors(self, subject: Graph, beside: Sequence[Path] = ()) -> list[Survivor]:
         """`beside` has files that go with the model, such as a checkpoint left in its folder."""
@@ -55,9 +71,8 @@ class Search:
             where |= dict.fromkeys(found, f"the file {path.name}")
         quantization = Quantization(subject)
         constancy = Constancy(subject, quantization)
-        others = [stored for stored, *_ in subject.holdings if stored.size and not stored.absent]
         # A start of ones or zeros is what values near it round to, and no copy of them.
-        others = [other for other in others if other.size <= FEW or other.constant() not in (0, 1)]
+        others = [other for other in _with_values(subject) if other.size <= FEW or other.constant() not in (0, 1)]
         for stored, other in find_copies(self._missing(where), others):
             where[stored] = f"the tensor {other.name}"
         coded = self._quantization.of_tensor | quantization.of_tensor
@@ -71,7 +86,25 @@ class Search:
                 self.disclosed[stored] = None
             elif not is_stand_in or correlate_beyond_statistics(stored, other, packing):
                 where[stored] = f"the tensor {other.name}, which is derived from it"
+        for stored, other in find_parts(self._missing(where), _with_values(self._source), _with_values(subject)):
+            if is_stand_in and stored.is_vector:
+                self.disclosed[stored] = None
+            elif not constancy.proof(other):
+                where[stored] = f"the tensor {other.name}, which has a part of it"
         return [Survivor(stored.name, where[stored]) for stored in self.wanted if stored in where]
 
     def _missing(self, found: Container[Stored]) -> list[Stored]:
         return [stored for stored in self.wanted if stored not in found]
+
+
+def _with_values(graph: Graph) -> list[Stored]:
+    return [stored for stored, *_ in graph.holdings if stored.size and not stored.absent]
+
+
+def _is_blank(stored: Stored) -> bool:
+    """One plain value throughout tells nothing, and nor do one code without its scale and a count from 0."""
+    if stored.dtype.kind == "i" and stored.bits >= INDEX_BITS and stored.size <= FEW:
+        return not stored.read().any() or np.array_equal(stored.read(), np.arange(stored.size))
+    if stored.constant() is None:
+        return False
+    return not stored.is_float or are_short(stored.read(0, 1), Precision.of(stored.dtype), ALONE)

@@ -13,6 +13,9 @@ MAX_COSINES = 5  # a flat-top window's
 MIN_TAPER = 0.5  # of its peak, by which a window falls. A few cosines fit any trained scale near 1.
 SHAPE_DIGITS = 2  # Half precision tells no more of a base or of a window's weights, so these always pass.
 MAX_UNTOLD, MAX_BASE = 8, 1e9  # times the frequencies that can be told, and the largest base of rotary ones
+MAX_FREQUENCIES = 4096  # of one table of positions
+# Of a wave or a window. What one may be off by grows with its peak, and beside a mask's fill that hides any values.
+MAX_PEAK = 64
 MAX_ERROR = 0.25  # of a run's step. Where rounding is coarser, any slow drift would fit.
 
 
@@ -55,7 +58,7 @@ def _is_short_step(step: float, doubt: float, geometric: bool, *lengths: int) ->
         return True
     bases = np.exp(np.concatenate([-abs(step) * counts, abs(step) * counts]))
     # The slowest of a table's frequencies cannot be told, so a round base may lie any number of steps further.
-    further = np.arange(1, MAX_UNTOLD * max(lengths))
+    further = np.arange(1, MAX_UNTOLD * min(max(lengths), MAX_FREQUENCIES))
     further = further[abs(step) * further < math.log(MAX_BASE)]
     if geometric and is_short(round_bases := np.exp(abs(step) * further), round_bases * doubt * further, 0).any():
         return True
@@ -76,7 +79,7 @@ def is_window(values: Array, error: Array) -> bool:
     """Whether it is a sum of a few cosines with short weights, as Hann's and Hamming's are, or the root of one."""
     peak = abs(values).max()
     inside = np.flatnonzero(abs(values) > SINGLE_EPS * peak)
-    if len(inside) < 2 * MAX_COSINES or np.ptp(values) < MIN_TAPER * peak:
+    if len(inside) < 2 * MAX_COSINES or np.ptp(values) < MIN_TAPER * peak or peak > MAX_PEAK:
         return False
     body = slice(inside[0], inside[-1] + 1)
     values, errors, size = values[body] / peak, error[body] / peak + COMPUTED, body.stop - body.start

@@ -1,7 +1,7 @@
 """One general test of whether values are noise, as trained and random ones are.
 
-It does not bound what a table reveals, so by itself it keeps nothing. It backs up an exporter's word that a table
-came from code, and it spares nearly every weight the work of rebuilding.
+It does not bound what a table reveals, so it keeps nothing. It spares nearly every weight the work of rebuilding, and
+says which of the replaced values may have been constants.
 """
 
 import zlib

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxinit.constants.curves import COMPUTED, is_bell, is_progression, is_window
+from onnxinit.constants.filters import is_filter_bank
 from onnxinit.constants.patterns import MAX_LOOSE, MAX_SHARE_LEFT, count_numbers
 from onnxinit.constants.short import (
     ALONE,
@@ -27,7 +28,7 @@ from onnxinit.constants.short import (
     is_plain,
     is_short,
 )
-from onnxinit.constants.waves import is_filter_bank, is_wave_table
+from onnxinit.constants.waves import is_wave_table
 
 MAX_LUCK = 1e-5  # the odds that we accept of a trained table passing
 NUMBER_BITS = 8  # what it takes to state one of the numbers that are left
@@ -122,12 +123,11 @@ def _recipe(table: Array, precision: Precision, splits: int) -> Recipe | None:
 
 def _recipes(table: Array, precision: Precision, splits: int) -> Iterator[Recipe | None]:
     is_coarse = precision.eps > ALONE  # In float8 and float4, any values are nearly a product or a curve.
-    for step in (
-        (_pattern,) if precision.is_exact or is_coarse else (_formula, _paired_formulas, _pattern, _masked, _product)
-    ):
+    steps = (_formula, _paired_formulas, rebuild_pattern, _masked, _product)
+    for step in (rebuild_pattern,) if precision.is_exact or is_coarse else steps:
         yield step(table, precision)
     yield _repeats(table, precision, splits)
-    for parts in _parts(table) if splits else ():
+    for parts in parts_of(table) if splits else ():
         yield _all("a stack of tables", parts, precision, splits - 1)
 
 
@@ -152,8 +152,7 @@ def _formula(table: Array, precision: Precision) -> Recipe | None:
         if is_window(table, precision.error(table)) or is_bell(table, precision.error(table)):
             return Recipe("a window", FORMULA_NUMBERS)
         return Recipe("a sinusoid", FORMULA_NUMBERS) if is_wave_table(table[:, None], precision) else None
-    for axis in sorted({0, table.ndim - 2, table.ndim - 1}):
-        matrix = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
+    for matrix in as_matrices(table):
         if is_wave_table(matrix, precision):
             return Recipe("a table of sinusoids", FORMULA_NUMBERS)
         if is_filter_bank(matrix, precision):
@@ -161,15 +160,21 @@ def _formula(table: Array, precision: Precision) -> Recipe | None:
     return None
 
 
+def as_matrices(table: Array) -> Iterator[Array]:
+    """Yield it with each axis first that may count positions, and the others as one."""
+    for axis in sorted({0, max(table.ndim - 2, 0), table.ndim - 1}):
+        yield np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
+
+
 def _paired_formulas(table: Array, precision: Precision) -> Recipe | None:
-    """A Fourier basis has its sines below its cosines. `_parts` would find that too, but only after much else."""
+    """A Fourier basis has its sines below its cosines. `parts_of` would find that too, but only after much else."""
     if table.ndim < 2 or len(table) % 2 or table.size <= FEW * FEW:
         return None
     first, second = np.split(table, 2)
     return _formula(first, precision) and _formula(second, precision)
 
 
-def _pattern(table: Array, precision: Precision) -> Recipe | None:
+def rebuild_pattern(table: Array, precision: Precision) -> Recipe | None:
     """Whole multiples of a short unit, or a few levels, in an order that repeats or counts up."""
     levels = distinct(table)
     gaps = np.diff(distinct(np.append(abs(levels), 0)))
@@ -206,6 +211,16 @@ def _masked(table: Array, precision: Precision) -> Recipe | None:
 
 def _product(table: Array, precision: Precision) -> Recipe | None:
     """An outer or a Kronecker product. It has one scale, which must be short, and two factors, each up to a scale."""
+    for left, right in factors_of(table, precision):
+        ends, sums_to_one = _ends(table), abs(table.sum() - 1) <= (COMPUTED + precision.eps) * abs(table).sum()
+        factors = [rebuild_factor(left, precision), rebuild_factor(right, precision)]
+        if None not in factors and (sums_to_one or is_short(ends, precision.error(ends), SUPPORTED).any()):
+            return Recipe("a product of short factors", sum(recipe.numbers for recipe in factors if recipe))
+    return None
+
+
+def factors_of(table: Array, precision: Precision) -> Iterator[tuple[Array, Array]]:
+    """Yield each pair whose outer or Kronecker product gives the table back, up to a scale."""
     for blocks in _blockings(table.shape):
         inner = [size // count for size, count in zip(table.shape, blocks, strict=True)]
         paired = table.reshape([size for pair in zip(blocks, inner, strict=True) for size in pair])
@@ -215,11 +230,7 @@ def _product(table: Array, precision: Precision) -> Recipe | None:
         left, right = matrix[:, column], matrix[row]
         parts = (slice(None, None, len(matrix) // FEW + 1), slice(None))  # A few rows first, which is quick.
         if all(_near(np.outer(left[rows] / left[row], right), matrix[rows], precision) for rows in parts):
-            ends, sums_to_one = _ends(table), abs(table.sum() - 1) <= (COMPUTED + precision.eps) * abs(table).sum()
-            factors = [_factor(left.reshape(blocks), precision), _factor(right.reshape(inner), precision)]
-            if None not in factors and (sums_to_one or is_short(ends, precision.error(ends), SUPPORTED).any()):
-                return Recipe("a product of short factors", sum(recipe.numbers for recipe in factors if recipe))
-    return None
+            yield left.reshape(blocks), right.reshape(inner)
 
 
 def _near(rebuilt: Array, values: Array, precision: Precision) -> bool:
@@ -242,35 +253,41 @@ def _ends(values: Array) -> Array:
     return np.array([sizes.min(), sizes.max()])
 
 
-def _factor(values: Array, precision: Precision) -> Recipe | None:
-    for unit in distinct(_ends(values)):
-        scaled, spacing = (
-            values / unit,
-            Precision(min(4 * precision.eps, max(precision.eps, ALONE)), precision.step / unit),
-        )
-        if recipe := _recipe(scaled, spacing, 1):
-            return recipe
-    return None
+def rebuild_factor(values: Array, precision: Precision) -> Recipe | None:
+    """Rebuild it up to a scale."""
+    recipes = (_recipe(*in_units(values, precision, unit), 1) for unit in distinct(_ends(values)))
+    return next(filter(None, recipes), None)
 
 
-def _parts(table: Array) -> Iterator[list[Array]]:
-    """Yield ways to take a stack apart. No part may be tiny, since any few short numbers pass."""
+def in_units(values: Array, precision: Precision, unit: float) -> tuple[Array, Precision]:
+    """Divide by one of its values, which was rounded too."""
+    return values / unit, Precision(min(4 * precision.eps, max(precision.eps, ALONE)), precision.step / unit)
+
+
+def parts_of(table: Array, least: int = FEW * FEW) -> Iterator[list[Array]]:
+    """Yield ways to take a stack apart. Only one of over `least` values is halved: tiny parts pass too easily."""
     for axis in sorted(range(table.ndim), key=lambda axis: (table.shape[axis] > MAX_PARTS, -axis)):
         moved, size = np.moveaxis(table, axis, 0), table.shape[axis]
         if size <= MAX_PARTS and table.size > FEW * size:
             yield list(moved)
-        elif not size % 2 and table.size > FEW * FEW:
+        elif not size % 2 and table.size > least:
             yield [np.moveaxis(half, 0, axis) for half in np.split(moved, 2)]
             yield [np.moveaxis(moved[start::2], 0, axis) for start in (0, 1)]
 
 
 def _repeats(table: Array, precision: Precision, splits: int) -> Recipe | None:
-    """A few distinct slices along one axis, in an order that has a pattern."""
+    if not (found := distinct_slices(table)):
+        return None
+    recipe = _recipe(found[0], precision, splits)
+    return recipe and recipe._replace(numbers=recipe.numbers + found[1])
+
+
+def distinct_slices(table: Array) -> tuple[Array, int] | None:
+    """If a few slices along one axis repeat in a pattern, return those, and how many numbers give their order."""
     for axis in range(table.ndim):
         seen: dict[bytes, int] = {}
         slices = np.moveaxis(table, axis, 0)
         order = np.array([seen.setdefault(each.tobytes(), len(seen)) for each in slices[:MAX_WEIGHED]])
         if 2 * len(seen) <= len(order) + 1 and len(order) == len(slices) and (count := count_numbers(order)):
-            recipe = _recipe(table.take(np.unique(order, return_index=True)[1], axis), precision, splits)
-            return recipe and recipe._replace(numbers=recipe.numbers + count)
+            return table.take(np.unique(order, return_index=True)[1], axis), count
     return None

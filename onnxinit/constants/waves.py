@@ -1,11 +1,13 @@
-"""Rebuild a matrix whose columns are sinusoids (position tables, rotary tables, Fourier bases) or mel filters."""
+"""Rebuild a matrix whose columns are sinusoids (position tables, rotary tables, Fourier bases)."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from onnxinit.constants.curves import COMPUTED, MIN_RUN, is_progression, is_window
+from onnxinit.constants.curves import COMPUTED, MAX_PEAK, MIN_RUN, is_progression, is_window
+from onnxinit.constants.patterns import count_numbers
 from onnxinit.constants.short import ALONE, FEW, SUPPORTED, Array, Precision, distinct, is_short
 
 FITTED_ROWS, CHECKED_VALUES, SCOUTED_COLUMNS = 32, 1 << 18, 6  # at a time
@@ -15,7 +17,7 @@ START_TURN = 0.02  # radians over the whole table, for the slowest first guess
 SLOW_SPAN = 0.4  # of the amplitude, over the first rows
 EDGE_GAINS = (1, 0.5, math.sqrt(0.5))  # Inverse Fourier bases and orthonormal DCTs weigh their ends less.
 MAX_DOUBT = 0.02  # of a frequency. A wave too slow to tell it better reveals no more than that it is slow.
-SMOOTH = 0.2  # the most that the spacing of mel filters changes from one to the next, as a share of the largest
+MAX_PATTERN_NUMBERS = 6  # that say which rows are padding, or which columns are negated
 
 
 class _Waves(NamedTuple):
@@ -29,36 +31,128 @@ class _Waves(NamedTuple):
         return np.asarray(self.amplitude * np.cos(np.outer(times, self.frequency) - self.phase))
 
 
+class Fit(NamedTuple):
+    """What is left of a matrix once its sinusoids are taken away. Each vector comes with its errors."""
+
+    amplitudes: Array  # of each column
+    amplitude_errors: Array
+    frequencies: Array  # the distinct ones that can be told, from the highest down
+    frequency_errors: Array
+
+    @property
+    def levels(self) -> Array | None:
+        """The amplitudes, if the columns that could be fitted have only one or two."""
+        noise = self.amplitude_errors.min()
+        sizes = np.sort(self.amplitudes[self.amplitude_errors == noise])
+        levels = sizes[np.diff(sizes, prepend=-np.inf) > 2 * noise]
+        return levels if len(levels) <= 2 and np.ptp(sizes) <= np.ptp(levels) + 2 * noise else None
+
+    @property
+    def has_short_amplitudes(self) -> bool:
+        """Whether they are one or two short numbers, or a window."""
+        if (levels := self.levels) is not None:
+            return bool(is_short(levels, self.amplitude_errors.min(), SUPPORTED).all())
+        return is_window(self.amplitudes, self.amplitude_errors)
+
+    @property
+    def has_short_frequencies(self) -> bool:
+        """Whether they are a progression."""
+        ladder, errors = self.frequencies, self.frequency_errors
+        if len(ladder) < MIN_RUN:
+            return len(ladder) > 0 and bool(is_short(ladder, errors, ALONE).all())
+        return any(is_progression(ladder / unit, errors / unit) for unit in (1, math.pi))
+
+
 def is_wave_table(matrix: Array, precision: Precision) -> bool:
-    """Whether waves give it back, and their amplitudes and frequencies pass in turn. Rows of zeros are padding."""
+    """Whether waves give it back, and their amplitudes and frequencies pass in turn."""
+    if len(matrix) < 4 and not _starts_at_zero(matrix, precision):
+        return False
+    fit = next(fits(matrix, precision), None)
+    return fit is not None and fit.has_short_amplitudes and fit.has_short_frequencies
+
+
+def fits(matrix: Array, precision: Precision) -> Iterator[Fit]:
+    """Yield each way in which a sinusoid for each column gives the matrix back. Rows of zeros are padding."""
     peak = max(matrix.max(), -matrix.min())
-    noise = float(precision.error(peak * (1 - precision.eps))) + COMPUTED * peak
-    rows = np.flatnonzero(matrix.any(axis=1))
-    if (
-        len(rows) < 2
-        or noise > MAX_DOUBT * peak
-        or not _recurs(matrix[max(len(matrix) // 2 - 2, 0) :][:4], noise + COMPUTED * peak * len(matrix))
-    ):
-        return False
+    noise, is_filled = _noise(peak, precision), np.asarray(matrix.any(axis=1))
+    rows = np.flatnonzero(is_filled)
+    if len(rows) < 2 or peak > MAX_PEAK or noise > MAX_DOUBT * peak:
+        return
+    if not all(_recurs(run, noise + COMPUTED * peak * len(matrix)) for run in _runs(matrix, rows)):
+        return
+    if len(rows) > 2 and abs(np.diff(matrix[rows[:FITTED_ROWS]], 2, axis=0)).max() <= 4 * noise:  # straight lines
+        return
     if len(distinct(abs(matrix[rows[: len(rows) // 2 + 2][-FEW:]]))) <= MIN_RUN:  # Any signs are waves of period 2.
-        return False
+        return
     heights = np.maximum(matrix.max(axis=0), -matrix.min(axis=0)).astype(np.float64)
     columns = np.flatnonzero(heights > FEW * noise)
+    if not _is_regular(is_filled) or not _is_regular(heights > FEW * noise):
+        return
     scouts = columns[:: len(columns) // SCOUTED_COLUMNS + 1 | 1]
+    amplitudes: list[float | None] = [*dict.fromkeys((math.ceil(peak), peak)), None]
+    # A sine need not reach its amplitude, and a slow one cannot tell it. So the tallest column's is tried for all.
+    if (tallest := _amplitude_of(matrix[rows[:FITTED_ROWS], heights.argmax()])) > peak + 2 * noise:
+        amplitudes.append(tallest)
     for origin in (0, (len(matrix) - 1) / 2, 1, -1, -2, -0.5, len(matrix) // 2, len(matrix) - 1):
-        for amplitude in dict.fromkeys((math.ceil(peak), peak, None)):  # A sine need not reach its amplitude.
+        for amplitude in amplitudes:
             scouted = _fit(matrix, rows, scouts, origin, amplitude, noise)
-            if scouted and (waves := _fit(matrix, rows, columns, origin, amplitude, noise)):
-                return _is_level(waves, columns, heights, noise) and _is_ladder(waves, rows - origin, noise)
-    return False
+            waves = scouted and _fit(matrix, rows, columns, origin, amplitude, noise)
+            if waves and _is_regular(_are_negated(waves)):
+                # A column that is too faint to fit has its height, which may be far below its amplitude.
+                sizes, errors = heights.copy(), np.full(len(heights), 2 * abs(waves.amplitude).max())
+                sizes[columns], errors[columns] = abs(waves.amplitude), noise
+                yield Fit(sizes, errors, *_frequencies(waves, rows - origin, noise))
+
+
+def continues_waves(rows: Array, end: int, precision: Precision) -> bool:
+    """Whether each of these rows follows from the three before it. `end` is the place of the last in its table."""
+    peak = abs(rows).max()
+    return bool(peak <= MAX_PEAK) and _recurs(rows, _noise(peak, precision) + COMPUTED * peak * end)
+
+
+def _runs(matrix: Array, rows: Array) -> Iterator[Array]:
+    """Neighbouring rows to try before any fit: four from the middle, then all but the ends, which may have a gain."""
+    yield matrix[max(len(matrix) // 2 - 2, 0) :][:4]
+    inner = rows[1:-1][: CHECKED_VALUES // matrix.shape[1]]
+    for run in np.split(inner, np.flatnonzero(np.diff(inner) > 1) + 1):
+        yield matrix[run]
+
+
+def _noise(peak: float, precision: Precision) -> float:
+    return float(precision.error(peak * (1 - precision.eps)) + COMPUTED * peak)
+
+
+def _amplitude_of(wave: Array) -> float:
+    """Any three neighbours a, b, c on a sinusoid have a + c = 2 b cos(w), and b^2 - a c = (amplitude sin(w))^2."""
+    a, b, c = wave[:-2], wave[1:-1], wave[2:]
+    cosine = (b * (a + c)).sum() / (2 * b**2).sum()
+    return float(np.sqrt((b**2 - a * c).sum() / len(b) / (1 - cosine**2)))
+
+
+def _is_regular(flags: Array) -> bool:
+    """A learned mask, or learned signs, may have been multiplied in."""
+    if np.count_nonzero(np.diff(flags)) <= MAX_PATTERN_NUMBERS:
+        return True
+    count = count_numbers(flags != flags[0])
+    return count is not None and count <= MAX_PATTERN_NUMBERS
+
+
+def _are_negated(waves: _Waves) -> Array:
+    """Whether each cosine starts below zero, or each sine by falling."""
+    start, following = waves.at(np.arange(2))
+    return np.asarray(np.where(waves.phase == 0, start, following) < 0)
+
+
+def _starts_at_zero(rows: Array, precision: Precision) -> bool:
+    """Whether its first row is where sines and cosines start. Under four rows, nothing else tells a wave."""
+    peak = abs(rows).max()
+    return bool((np.minimum(abs(rows[0]), peak - abs(rows[0])) <= 4 * _noise(peak, precision)).all())
 
 
 def _recurs(rows: Array, noise: float) -> bool:
     """Any four neighbours a, b, c, d on a sinusoid have b (b + d) = c (a + c)."""
-    if len(rows) < 4:  # Too few to tell, so they must start where sines and cosines do.
-        return bool((np.minimum(abs(rows[0]), abs(rows).max() - abs(rows[0])) <= 2 * noise).all())
-    a, b, c, d = rows
-    return bool((abs(b * (b + d) - c * (a + c)) <= 4 * noise * abs(rows).sum(axis=0)).all())
+    a, b, c, d = rows[:-3], rows[1:-2], rows[2:-1], rows[3:]
+    return len(rows) < 4 or bool((abs(b * (b + d) - c * (a + c)) <= 4 * noise * sum(map(abs, (a, b, c, d)))).all())
 
 
 def _fit(
@@ -68,7 +162,11 @@ def _fit(
     inner = rows[1:-1] if len(rows) > FEW else rows
     inner = inner[np.argsort(abs(inner - origin), kind="stable")]
     start = _first_frequencies(matrix[np.ix_(np.sort(inner[: 2 * FITTED_ROWS]), columns)], inner - origin, amplitude)
-    waves = _Waves(np.ones(2 * len(columns)), np.tile(start, 2), np.repeat([0, math.pi / 2], len(columns)))
+    starts = np.tile(start, 2)
+    if len(rows) < MIN_RUN and amplitude and inner[0] != origin:  # Two rows have no recurrence, but each has an angle.
+        shares = (matrix[inner[0], columns] / amplitude).clip(-1, 1)
+        starts = np.concatenate([np.arccos(shares), np.arcsin(shares)]) / (inner[0] - origin)
+    waves = _Waves(np.ones(2 * len(columns)), starts, np.repeat([0, math.pi / 2], len(columns)))
     for reach in FITTED_ROWS * 2 ** np.arange((len(inner) // FITTED_ROWS).bit_length() + LAST_ROUNDS):
         near = _spread_out(inner[:reach])
         seen = np.tile(matrix[np.ix_(near, columns)], 2)
@@ -124,27 +222,12 @@ def _gives(waves: _Waves, values: Array, times: Array, noise: float) -> bool:
     return bool((abs(waves.at(times) - values) <= 3 * noise + drift).all())
 
 
-def _is_level(waves: _Waves, columns: Array, heights: Array, noise: float) -> bool:
-    """Whether the amplitudes are one or two short numbers, or a window. A column that is too faint has its height."""
-    sizes = np.sort(abs(waves.amplitude))
-    levels = sizes[np.diff(sizes, prepend=-np.inf) > 2 * noise]
-    if len(levels) <= 2 and np.ptp(sizes) <= np.ptp(levels) + 2 * noise:
-        return bool(is_short(levels, noise, SUPPORTED).all())
-    window, errors = heights.copy(), np.full(len(heights), 2 * sizes[-1])
-    window[columns], errors[columns] = abs(waves.amplitude), noise
-    return is_window(window, errors)
-
-
-def _is_ladder(waves: _Waves, times: Array, noise: float) -> bool:
-    """Whether the frequencies are a progression."""
+def _frequencies(waves: _Waves, times: Array, noise: float) -> tuple[Array, Array]:
     sizes, times = abs(waves.amplitude), _spread_out(times[np.argsort(abs(times))])
     slopes = np.sin(np.outer(times, waves.frequency) - waves.phase) * times[:, None] * sizes
     frequencies = abs((waves.frequency + math.pi) % (2 * math.pi) - math.pi)
     doubts = 3 * noise / np.sqrt((slopes**2).sum(axis=0)) + COMPUTED * frequencies
-    ladder, errors = _distinct(frequencies, doubts)
-    if len(ladder) < MIN_RUN:
-        return len(ladder) > 0 and bool(is_short(ladder, errors, ALONE).all())
-    return any(is_progression(ladder / unit, errors / unit) for unit in (1, math.pi))
+    return _distinct(frequencies, doubts)
 
 
 def _distinct(frequencies: Array, doubts: Array) -> tuple[Array, Array]:
@@ -158,20 +241,3 @@ def _distinct(frequencies: Array, doubts: Array) -> tuple[Array, Array]:
             found[-1] = frequency, doubt
     ladder, errors = np.reshape(found, (-1, 2)).T
     return ladder, errors
-
-
-def is_filter_bank(matrix: Array, precision: Precision) -> bool:
-    """Whether its rows are overlapping hills at smoothly growing distances, all of one height or all of one area."""
-    rows = matrix[matrix.any(axis=1)]
-    if len(rows) < FEW or (rows < 0).any() or np.count_nonzero(rows, axis=0).max() != 2:
-        return False
-    peaks, steps, areas = rows.argmax(axis=1), np.diff(rows, axis=1), rows.sum(axis=1)
-    hills = np.where(np.arange(steps.shape[1]) < peaks[:, None], steps >= 0, steps <= 0).all()
-    spacing = np.diff(rows @ np.arange(rows.shape[1]) / areas)
-    if not hills or spacing.min() < -SMOOTH or abs(np.diff(spacing)).max() > max(SMOOTH * spacing.max(), 1):
-        return False
-    covered = rows[:, peaks[0] + 1 : peaks[-1]].sum(axis=0)
-    if (abs(covered - 1) <= 2 * precision.error(1.0) + COMPUTED * rows.shape[1]).all():
-        return True
-    # Sampling a triangle that is w bins wide changes its area by at most (2 / w)^2.
-    return bool((abs(areas / areas[-1] - 1) <= 2 * (2 / np.count_nonzero(rows, axis=1)) ** 2 + precision.eps).all())

@@ -1,4 +1,8 @@
-"""What PyTorch's exporters and ONNX Runtime GenAI's builder record of where each stored value came from."""
+"""What PyTorch's exporters and ONNX Runtime GenAI's builder record of where each stored value came from.
+
+A record fails closed: it counts only in a form that is known to be complete, and a value that it does not name has no
+source.
+"""
 
 import re
 from enum import Enum, auto
@@ -12,10 +16,21 @@ from onnxinit.storage.tensors import bodies
 
 SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
-_SIGNATURE_LINE = re.compile(r"^(\S+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*)'(?: persistent=(\w+))?", re.M)
+# One input of the signature. PyTorch writes a line for each from 2.8, and the repr of a list before that.
+_INPUT_LINE = re.compile(
+    r"(?P<name>\S+): (?P<kind>[A-Z_]+)(?: target='(?P<target>.*)')?(?: persistent=(?P<persistent>True|False))?"
+)
+_INPUT_SPEC = re.compile(
+    r"kind=<InputKind\.(?P<kind>[A-Z_]+): \d+>, arg=\w+\(name='(?P<name>[^']*)'.*?\), "
+    r"target=(?:'(?P<target>.*)'|None), persistent=(?P<persistent>True|False|None)\)(?:, )?"
+)
 _DYNAMO_CODE = re.compile(r"val_\d+")
 _LEGACY_RESULT = re.compile(r"_output_\d+$")  # of a node, so an optimizer has folded it out of anything
-_LEGACY_CODE = re.compile(r"(.*/)?Constant(_\d+)?(_output_0(_quantized)?)?")  # optimizers keep the names
+_LEGACY_CODE = re.compile(r"(.*/)?Constant(_\d+)?_output_0(_quantized)?")  # Optimizers keep the names of values.
+_SCOPED_CONSTANT = re.compile(r".*/Constant(_\d+)?")
+_NUMBERED_CONSTANT = re.compile(r"Constant_\d+")  # outside any module, and what onnxsim calls the nodes that it folds
+_NUMBERED_VALUE = re.compile(r"(onnx::\w+_)?\d+")
+_ATTRIBUTE_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)+|[A-Za-z_]+")  # Tools number the names that they make up.
 _GENAI_CODE = re.compile(r"/?model/constants/[A-Z0-9]+/[-\d\[]")  # The name spells the value out.
 
 
@@ -23,7 +38,9 @@ class Source(Enum):
     """From the least trained to the most. A value that was folded from several has the last of their sources."""
 
     CODE = auto()  # written in the model's source, or computed by it
+    UNSAVED = auto()  # none of the saved state, as far as the record says: a formula, or a cache of learned values
     BUFFER = auto()  # saved with the parameters but given no gradient: a filter bank, or a running mean
+    UNKNOWN = auto()  # never returned, since it is the same as no record
     STATE = auto()  # a parameter or a buffer, or folded from either. The record does not say which.
     PARAMETER = auto()
 
@@ -35,7 +52,8 @@ def find_sources(graph: Graph) -> dict[Stored, Source]:
     is_pytorch = proto.producer_name == "pytorch"
     tensors = [holding for holding in graph.holdings if holding.values]
     found = _dynamo(proto, str(signature), tensors) if signature else {}
-    constants = {holding.stored: Source.CODE for holding in tensors if _is_legacy_code(holding, is_pytorch)}
+    is_simplified = any(str(entry.key).startswith("onnxsim.") for entry in proto.metadata_props)
+    constants = {each.stored: Source.CODE for each in tensors if _is_legacy_code(each, is_pytorch, is_simplified)}
     if not signature and is_pytorch and constants:
         found = {stored: Source.STATE for stored, *_ in tensors if not _LEGACY_RESULT.search(stored.name)}
     found |= constants | {stored: Source.CODE for stored, *_ in tensors if _GENAI_CODE.match(stored.name)}
@@ -49,23 +67,65 @@ def find_sources(graph: Graph) -> dict[Stored, Source]:
     return found
 
 
-def _is_legacy_code(holding: Holding, is_pytorch: bool) -> bool:
-    node = holding.values[0].producer
-    if _LEGACY_CODE.fullmatch(holding.stored.name):
-        return "_output_" in holding.stored.name or is_pytorch
-    return (
-        is_pytorch and node is not None and (not node.proto.name or bool(_LEGACY_CODE.fullmatch(str(node.proto.name))))
-    )
+def is_module_state(stored: Stored, source: Source | None) -> bool:
+    """Whether it is itself a parameter or a saved buffer, and not a size that the exporter folded."""
+    return source in (Source.BUFFER, Source.STATE, Source.PARAMETER) and bool(_ATTRIBUTE_PATH.fullmatch(stored.name))
+
+
+def _is_legacy_code(holding: Holding, is_pytorch: bool, is_simplified: bool) -> bool:
+    """Whether the exporter itself wrote it as a Constant node. A later tool may have folded parameters into one."""
+    name, node = holding.stored.name, holding.values[0].producer
+    if _LEGACY_CODE.fullmatch(name):
+        return True
+    if not is_pytorch or node is None or _LEGACY_RESULT.search(name):
+        return False
+    if _NUMBERED_CONSTANT.fullmatch(str(node.proto.name)):
+        return not is_simplified and bool(_NUMBERED_VALUE.fullmatch(name))
+    return bool(_SCOPED_CONSTANT.fullmatch(str(node.proto.name)))
+
+
+def _signature_inputs(signature: str) -> dict[str, Source]:
+    """The source of each input, by its name and by its target. It is empty unless every input parses."""
+    if signature.startswith("ExportGraphSignature(input_specs=["):
+        specs = signature.partition("], output_specs=")[0].split("InputSpec(")[1:]
+        parsed = [_INPUT_SPEC.fullmatch(spec) for spec in specs]
+    else:
+        lines = signature.partition("# inputs")[2].partition("# outputs")[0].splitlines()
+        parsed = [_INPUT_LINE.fullmatch(line.strip()) for line in lines if line.strip()]
+    inputs = {}
+    for entry in parsed:
+        if entry is None:
+            return {}
+        inputs[entry["name"]] = inputs[entry["target"] or entry["name"]] = _source_of_input(entry)
+    return inputs
+
+
+def _source_of_input(entry: re.Match[str]) -> Source:
+    if entry["kind"] == "PARAMETER":
+        return Source.PARAMETER
+    if entry["kind"] == "BUFFER":
+        return Source.CODE if entry["persistent"] == "False" else Source.BUFFER
+    # A lifted tensor is a literal of the forward pass, or a parameter that the model reads through a dict.
+    is_attribute = entry["kind"] == "CONSTANT_TENSOR" and "lifted_tensor" not in (entry["target"] or "")
+    return Source.UNSAVED if is_attribute else Source.UNKNOWN
+
+
+def _source_of_fold(names: list[str], inputs: dict[str, Source]) -> Source:
+    """The names are those of inputs, of literals, and of the results in between, which the signature lacks."""
+    sources = {inputs[name] for name in names if name in inputs}
+    lacking = [name for name in names if name not in inputs and not _DYNAMO_CODE.fullmatch(name)]
+    if any("." in name for name in lacking):  # A rewrite made it, such as the bias of a folded BatchNorm.
+        sources.add(Source.STATE)
+    elif len(lacking) == len(names):
+        sources.add(Source.UNKNOWN)
+    elif lacking and not sources:  # Any of them may be what the signature forgot, so no few numbers are vouched for.
+        sources.add(Source.UNSAVED)
+    return max(sources, key=lambda source: source.value, default=Source.CODE)
 
 
 def _dynamo(proto: ModelProto, signature: str, tensors: list[Holding]) -> dict[Stored, Source]:
-    inputs: dict[str, Source] = {}
-    for name, kind, target, persistent in _SIGNATURE_LINE.findall(signature):
-        # A constant tensor may be a cache of learned values, unless it is a literal of the forward pass.
-        is_code = persistent == "False" or (kind == "CONSTANT_TENSOR" and "lifted_tensor" in target)
-        inputs[name] = inputs[target] = (
-            Source.PARAMETER if kind == "PARAMETER" else Source.CODE if is_code else Source.BUFFER
-        )
+    if not (inputs := _signature_inputs(signature)):
+        return {}
     folded = {
         info.name: re.findall("'([^']*)'", str(entry.value))
         for body, _ in bodies(proto)
@@ -78,12 +138,10 @@ def _dynamo(proto: ModelProto, signature: str, tensors: list[Holding]) -> dict[S
         if stored.name in inputs:
             found[stored] = inputs[stored.name]
         elif stored.name in folded:
-            # A dotted name that is no input was made by a rewrite, such as the bias of a folded BatchNorm.
-            parts = [inputs.get(name, Source.STATE if "." in name else Source.CODE) for name in folded[stored.name]]
-            found[stored] = max(parts, key=lambda source: source.value, default=Source.CODE)
+            found[stored] = _source_of_fold(folded[stored.name], inputs)
         elif folded and _DYNAMO_CODE.fullmatch(stored.name):  # With no marks at all, a tool has dropped them.
             found[stored] = Source.CODE
-    return found
+    return {stored: source for stored, source in found.items() if source is not Source.UNKNOWN}
 
 
 def _weights(graph: Graph) -> set[Stored]:

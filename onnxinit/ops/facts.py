@@ -32,10 +32,12 @@ class Role(StrEnum):
     CODING = "coding"  # a quantization scale or zero point
     STEP = "step"  # the scale of something that an operator quantizes inside itself, such as its cache
     GROUPS = "groups"  # says which scale each input channel of a quantized weight has
+    FEATURES = "features"  # the columns that a feature selector has picked
     OPAQUE = "opaque"  # learned, in a form that has no fresh value
 
 
 DRAWN = {Role.WEIGHT, Role.EMBEDDING}  # by the fan rule
+COUNTED = {Role.VOCABULARY, Role.GROUPS, Role.FEATURES}  # Their fresh values count up from 0.
 OPERANDS = {Role.DATA, Role.ADDEND, Role.FACTOR, Role.STATE, Role.THRESHOLD, Role.WEIGHT}  # computed with
 
 
@@ -79,6 +81,7 @@ class Trait(Enum):
     RESAMPLES = auto()
     PICKS = auto()  # parts of its first input, by index
     PICKS_ALONG_AXIS = auto()  # whole slices, so from a stored matrix it is an embedding
+    PICKS_FEATURES = auto()  # along the last axis, and a fitted selector may have said which
     UNSTACKS = auto()  # one element of a sequence
     CHOOSES = auto()  # between two inputs, value by value
     REDUCES = auto()

@@ -19,7 +19,7 @@ ROWS = [
          attributes=_LINEAR | _LABELS),
     *row("LinearRegressor", Kind.LAYER, "X", layout="linear_model", linear=False, attributes=_LINEAR),
     *row("Scaler", Kind.NORM, "X", attributes={"offset": Role.BIAS, "scale": Role.SCALE}),
-    *row("ArrayFeatureExtractor", Kind.OTHER, "X, Y: index", T.PICKS),
+    *row("ArrayFeatureExtractor", Kind.OTHER, "X, Y: index", T.PICKS, T.PICKS_FEATURES),
     *row("Binarizer", Kind.OTHER, "X", attributes={"threshold": Role.THRESHOLD}),
     *row("Imputer", Kind.OTHER, "X", attributes=_all(Role.BIAS, "imputed_value_floats imputed_value_int64s")),
     *row("OneHotEncoder", Kind.OTHER, "X", attributes=_all(Role.VOCABULARY, "cats_int64s cats_strings")),

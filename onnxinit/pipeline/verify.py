@@ -128,17 +128,23 @@ def _survivors(audit: Audit) -> str:
 
 
 def audit_of(graph: Graph, original: Analysis, beside: Sequence[Path] = ()) -> Audit:
-    """The verdicts may add to what the audit looks for, and excuse a few numbers. They cannot excuse a table."""
+    """The verdicts may add to what the audit looks for. They excuse nothing."""
     source, findings = original.graph, original.findings
     learned = {each.stored for each in findings if each.verdict.learned}
-    excused = {each.stored for each in findings} - learned
-    search = Search(source, learned, excused)
+    search = Search(source, learned)
     has_no_weights = not search.wanted and any(map(walks.has_weight, source.nodes))
     weightless = bool(source.model.absent_bytes) or has_no_weights
     changes = tuple(_interface_changes(graph, source))
     survivors = tuple(search.survivors(graph, beside))
     disclosed = tuple(stored.name for stored in search.disclosed)
-    return Audit(changes, len(search.wanted), survivors, weightless=weightless, disclosed=disclosed)
+    return Audit(
+        changes,
+        len(search.wanted),
+        survivors,
+        weightless=weightless,
+        disclosed=disclosed,
+        unexplained=search.count_unexplained(graph),
+    )
 
 
 def _interface_changes(new: Graph, old: Graph) -> Iterator[str]:

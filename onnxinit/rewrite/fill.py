@@ -11,7 +11,7 @@ from onnxinit.draw.patterns import Along, Lines
 from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.stored import Stored
-from onnxinit.ops.facts import Role
+from onnxinit.ops.facts import COUNTED, Role
 from onnxinit.rewrite.masks import Masked, mask_depth
 from onnxinit.rewrite.plan import Plan
 from onnxinit.rewrite.prepare import Prepared
@@ -59,12 +59,12 @@ class Filler:
 
 
 def reset_counts(prepared: Prepared) -> None:
-    """Words and categories become as many distinct ones that say nothing, and groups of channels follow in order."""
+    """Words and categories become as many distinct ones that say nothing, and groups and features go in order."""
     for finding in prepared.chosen:
         stored, role = finding.stored, finding.verdict.role
         if role is Role.VOCABULARY and stored.is_text:
             stored.assign_text([b"w%d" % number for number in range(stored.size)])
-        elif role in (Role.VOCABULARY, Role.GROUPS):
+        elif role in COUNTED:
             each = finding.readers[0].attribute("block_size", 1) if role is Role.GROUPS else 1
             stored.assign(InMemory((np.arange(stored.size) // max(each, 1)).astype(stored.dtype).tobytes()))
 

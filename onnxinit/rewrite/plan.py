@@ -14,7 +14,7 @@ from onnxinit.errors import OnnxInitError
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, origin
 from onnxinit.graph.stored import Stored
-from onnxinit.ops.facts import DRAWN, Role, Trait
+from onnxinit.ops.facts import COUNTED, DRAWN, Role, Trait
 from onnxinit.records import Action, TensorReport
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.storage.tensors import name_of
@@ -30,7 +30,7 @@ PIXEL_PEAK = 250  # Every rule assumes inputs near 1. A layer that reads larger 
 LSTM_BIAS, FORGET_REASON = 3, "an LSTM's bias, with its forget gates set"
 LEAKY_RELU_ALPHA = 0.01  # the operator's default
 _CARRIERS = {Role.WEIGHT, Role.SCALE, Role.FACTOR}  # any of which, at zero, silences a branch
-_NOT_DRAWN = {Role.CODING, Role.VOCABULARY, Role.GROUPS}
+_NOT_DRAWN = {Role.CODING, *COUNTED}
 _JITTERED = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.FACTOR}
 
 
@@ -213,7 +213,8 @@ def report(plan: Plan, replaced: Action | None = None) -> tuple[TensorReport, ..
         layer = next((node.name for node in finding.layers[:1]), None) if verdict.learned else None
         rows.append(
             TensorReport(stored.name, stored.shape, name_of(stored.data_type), stored.size, verdict.role.value, layer,
-                         verdict.learned, action, reason, fan_in, fan_out, mean, std, evidence=evidence)
+                         verdict.learned, action, reason, fan_in, fan_out, mean, std, evidence=evidence,
+                         unproven=verdict.unproven)
         )  # fmt: skip
     return tuple(rows)
 

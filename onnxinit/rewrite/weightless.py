@@ -8,7 +8,7 @@ from onnxinit.draw.encode import Encoded
 from onnxinit.draw.rules import DEFAULT_SLOPE
 from onnxinit.draw.values import Draw
 from onnxinit.graph.stored import Stored
-from onnxinit.ops.facts import Role
+from onnxinit.ops.facts import COUNTED, Role
 from onnxinit.rewrite.fill import reset_counts
 from onnxinit.rewrite.forms import input_stride
 from onnxinit.rewrite.masks import Masked, mask_depth
@@ -37,7 +37,7 @@ def strip(prepared: Prepared) -> None:
         if finding not in prepared.chosen or stored in zero_points:
             continue
         depth = mask_depth(finding)
-        if role in (Role.VOCABULARY, Role.GROUPS):
+        if role in COUNTED:
             blanked.append(stored.key)
         elif isinstance(stored.proto, TensorProto) and stored.shape and not depth:
             sparse = prepared.form(stored).sparse

@@ -1,22 +1,23 @@
-"""What a stored tensor's own values and its exporter's record prove, wherever it stands.
+"""What a stored tensor's own values and its place prove. No exporter's record is read here.
 
 The values are read only as far as needed: a glance at both ends rules out nearly every weight, and a block from the
 middle most of the rest.
 """
 
 import math
+from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from onnxinit.constants import noise
+from onnxinit.constants import noise, waves
+from onnxinit.constants.leftover import count_leftover
 from onnxinit.constants.rebuild import are_short, rebuild, without_broadcast
-from onnxinit.constants.short import FEW, SINGLE_EPS, Precision, distinct
+from onnxinit.constants.short import ALONE, FEW, SINGLE_EPS, Precision, distinct
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph, Holding
-from onnxinit.graph.records import Source, find_sources
 from onnxinit.graph.stored import Array, Stored
 from onnxinit.ops.facts import Role
 from onnxinit.records import Evidence
@@ -24,9 +25,10 @@ from onnxinit.structure.codes import Quantization
 
 GLANCE_VALUES = 64
 BLOCK_VALUES = 1 << 14  # tested for noise at a time
-MAX_BLOCKS = 16  # of a table from code, spread from its start to its end
+MAX_BLOCKS = 16  # spread from a table's start to its end
 ALWAYS_TRIED_VALUES = 256  # A smaller table can look like noise and still be rebuilt.
-MAX_WHOLE_VALUES = 1 << 24  # A larger table is rebuilt in slabs, which masks survive and sinusoids do not.
+MAX_WHOLE_VALUES = 1 << 24  # A larger table is rebuilt in slabs.
+MAX_FITTED_VALUES = 1 << 20  # Of a longer table of sinusoids, the rest need only follow from its first rows.
 
 
 class Proof(NamedTuple):
@@ -34,6 +36,7 @@ class Proof(NamedTuple):
 
     evidence: Evidence
     reason: str
+    unproven: int = 0  # numbers in it that nothing explains, and that are kept on the evidence's word alone
 
 
 LABELS = Proof("place", "class labels")
@@ -46,31 +49,35 @@ class Constancy:
         self._graph, self._quantization = graph, quantization
         self._proofs: dict[object, str | None] = {}  # by content, since each layer may have a copy of one mask
         self.proof, self.is_doubtful = cache(self._proof), cache(self._is_doubtful)
+        self.leftover = cache(self._leftover)
         self._is_noise_at_a_glance, self._is_noise_inside = cache(self._glance), cache(self._look_inside)
-
-    @cached_property
-    def sources(self) -> dict[Stored, Source]:
-        return find_sources(self._graph)
 
     @cached_property
     def _holdings(self) -> dict[Stored, Holding]:
         return {holding.stored: holding for holding in self._graph.holdings}
 
     def _proof(self, stored: Stored) -> Proof | None:
-        """For a table, this is all that can keep it. A few numbers can also be kept by their place."""
+        """What keeps it, whoever wrote it."""
         if self.is_labels(stored):
             return LABELS
         if not self._is_readable(stored):
             return None
-        if stored.size > FEW and (word := self._word(stored)):
-            if word.evidence == "place" and not stored.is_float:
-                return word
-            blocks = self._blocks(stored, MAX_BLOCKS)
-            is_table = self.sources.get(stored) is not Source.BUFFER or without_broadcast(blocks[0]).size > FEW
-            if is_table and not any(self._is_noise(stored, block) for block in blocks):
-                return word
+        if stored.size > FEW and not stored.is_float and self.roles(stored) == {Role.SETTING}:
+            return Proof("place", "sizes")
         reason = None if self._is_ruled_out(stored) else self._rebuilt(stored)
         return Proof("values", reason) if reason else None
+
+    def _leftover(self, stored: Stored) -> int | None:
+        """How many numbers of a table no formula explains, if they are only a few."""
+        if not self._is_readable(stored) or self._is_ruled_out(stored):
+            return None
+        values = self._first_rows_of_waves(stored)
+        if values is None and stored.size <= MAX_WHOLE_VALUES:
+            values = self._real(stored, stored.read()).reshape(stored.shape)
+        if values is None:
+            return None
+        counts = (count_leftover(values, precision) for precision in self._precisions(stored, values))
+        return next((count for count in counts if count is not None), None)
 
     def _is_doubtful(self, stored: Stored) -> bool:
         """Whether a tensor that has no proof looks like a formula all the same."""
@@ -91,22 +98,20 @@ class Constancy:
         values = self._real(stored, stored.read())
         return any(_are_short(values.tobytes(), values.dtype, each, odds) for each in self._precisions(stored, values))
 
+    def count_long_numbers(self, stored: Stored) -> int:
+        """How many distinct numbers a small tensor holds, unless they are short."""
+        if not self._is_readable(stored) or self.is_short(stored, ALONE):
+            return 0
+        return len(distinct(stored.read().astype(np.float64)))
+
+    def is_broadcast_of_few(self, stored: Stored) -> bool:
+        return without_broadcast(self._blocks(stored, 1)[0]).size <= FEW
+
     def seems_empty(self, stored: Stored) -> bool:
         """Whether blocks from all over it are zero, without reading the rest."""
         return self._is_readable(stored) and not any(block.any() for block in self._blocks(stored, MAX_BLOCKS))
 
-    def _word(self, stored: Stored) -> Proof | None:
-        """What the schema or the exporter says of a table. Neither's word counts for noise, but sizes have none."""
-        roles = self._roles(stored)
-        if roles == {Role.SETTING} and not stored.is_float:
-            return Proof("place", "sizes")
-        if Role.FORMULA in roles and self.sources.get(stored) is not Source.PARAMETER:
-            return Proof("place", "a formula by its operator's schema")
-        reasons = {Source.CODE: "computed by the model's code", Source.BUFFER: "a buffer that is no noise"}
-        source = self.sources.get(stored)
-        return Proof("exporter", reasons[source]) if source in reasons else None
-
-    def _roles(self, stored: Stored) -> set[Role]:
+    def roles(self, stored: Stored) -> set[Role]:
         """The roles in which nodes read it, directly or after rearranging it."""
         reached, roles = [*self._holdings[stored].values], set[Role]()
         for value in reached:
@@ -193,11 +198,35 @@ class Constancy:
         runs = (stored.read(start * width, min(start + height, rows) * width) for start in sorted(starts))
         return [self._real(stored, run).reshape(-1, *row) for run in runs]
 
+    def _first_rows_of_waves(self, stored: Stored) -> Array | None:
+        """Of a long table whose columns are sinusoids throughout, return the start, which then stands for it."""
+        width = stored.shape[-1] if stored.shape else 1
+        height = MAX_FITTED_VALUES // width
+        if stored.size <= MAX_FITTED_VALUES or height < width:
+            return None
+        overlap, step = 3, BLOCK_VALUES // width + FEW  # Each row follows from the three before it.
+        for start in range(0, stored.size // width - overlap, step):
+            rows = self._real(stored, stored.read(start * width, (start + step + overlap) * width)).reshape(-1, width)
+            precision = self._precisions(stored, rows)[-1]
+            if not waves.continues_waves(rows.astype(np.float32), start + len(rows), precision):
+                return None
+        first = self._real(stored, stored.read(0, height * width)).reshape(-1, width)
+        is_wave = next(waves.fits(first.astype(np.float64), self._precisions(stored, first)[-1]), None)
+        return first if is_wave else None
+
+    def _pieces(self, stored: Stored) -> Iterator[Array]:
+        """What must be rebuilt for the whole to be."""
+        if (first := self._first_rows_of_waves(stored)) is not None:
+            yield first
+        elif stored.size <= MAX_WHOLE_VALUES:
+            yield self._real(stored, stored.read()).reshape(-1, *stored.shape[1:])
+        else:
+            row = _row_shape(stored, BLOCK_VALUES)
+            yield from (self._real(stored, slab).reshape(-1, *row) for slab in stored.slabs(math.prod(row)))
+
     def _rebuilt(self, stored: Stored) -> str | None:
         reason = None
-        row = stored.shape[1:] if stored.size <= MAX_WHOLE_VALUES else _row_shape(stored, BLOCK_VALUES)
-        for slab in [stored.read()] if stored.size <= MAX_WHOLE_VALUES else stored.slabs(math.prod(row)):
-            values = self._real(stored, slab).reshape(-1, *row)
+        for values in self._pieces(stored):
             key = (values.shape, stored.dtype, self._step(stored), hash(values.tobytes()))
             if key not in self._proofs:
                 found = (rebuild(values, precision) for precision in self._precisions(stored, values))

@@ -17,7 +17,7 @@ def role_to_fill(stored: Stored, use: Use, role: Role, codes: Codes | None) -> t
         return Role.VOCABULARY, f"{use.where} {NO_EQUIVALENT}" if node and not node.facts.known else None
     if stored.dtype.kind == "c":
         return role, "complex parameters are not supported"
-    if role is Role.GROUPS:
+    if role in (Role.GROUPS, Role.FEATURES):
         return role, None
     if codes:
         return _as_data(role), _coding_problem(stored, codes) if role is not Role.BIAS else None

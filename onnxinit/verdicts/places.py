@@ -4,7 +4,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Node
+from onnxinit.graph.nodes import Node, origin
 from onnxinit.graph.shapes import Shapes
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Role, Trait
@@ -36,6 +36,8 @@ def place_of(stored: Stored, use: Use, shapes: Shapes) -> Place:
         return Place(role, Slot.LOOKED_UP)
     if node is None:
         return Place(role, Slot.OPEN)
+    if node.has(Trait.PICKS_FEATURES) and stored.shape and _is_selection(use, node, shapes):
+        return Place(Role.FEATURES, Slot.OPEN)
     if role in DRAWN:
         value = node.input(use.end.slot) if use.end.slot >= 0 else None
         found = layout(node, use.end.slot, shapes.nominal(value) if value else stored.shape, shapes)
@@ -51,6 +53,21 @@ def place_of(stored: Stored, use: Use, shapes: Shapes) -> Place:
     if role is Role.THRESHOLD and stored.size > 1:  # A matrix may be a weight whose signs are taken.
         return Place(role, Slot.LOOKED_UP) if stored.is_vector else Place(Role.DATA, Slot.OPEN)
     return Place(role, Slot.SETTING if role is Role.SETTING else Slot.OPEN)
+
+
+def _is_selection(use: Use, node: Node, shapes: Shapes) -> bool:
+    """Whether these indices pick some columns of an activation, rather than help to deal all of them out."""
+    data = node.input(0)
+    if use.end.slot != 1 or data is None or data.static:
+        return False
+    lists = [origin(reader.input(1)) for reader, slot in data.readers if not slot and reader.has(Trait.PICKS_FEATURES)]
+    picks = [stored.read().tolist() for stored in lists if stored and not stored.absent]
+    if len(picks) < 2:
+        return True
+    columns = sorted(column for pick in picks for column in pick)
+    width = (shapes.inferred(data) or (None,))[-1] or max(columns, default=0) + 1
+    singles = sorted({pick[0] for pick in picks if len(pick) == 1})  # as ahead of a polynomial's products
+    return len(columns) < width or list(range(width)) not in (columns, singles)
 
 
 def _of_norm_role(stored: Stored, use: Use, node: Node) -> Slot:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxinit.constants.curves import MIN_RUN
 from onnxinit.constants.short import ALONE, FEW, LIKELY, SUPPORTED, distinct
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph
-from onnxinit.graph.records import Source
+from onnxinit.graph.records import Source, find_sources, is_module_state
 from onnxinit.graph.shapes import Shapes
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role, Trait
@@ -34,6 +35,7 @@ FROZEN = 2e-4
 MAX_EPSILON = 1e-4
 MAX_SUMMED = 1 << 20  # values that are read to see whether they are all the same
 _SURE_ROLES = (Role.OPAQUE, Role.VOCABULARY, Role.UNREAD, Role.STEP, Role.GROUPS)
+_NO_GRADIENT = (Source.CODE, Source.UNSAVED, Source.BUFFER)
 MAX_UNREAD_INTEGER = 64  # A larger lone one may count training steps.
 
 
@@ -44,6 +46,7 @@ class Verdict(NamedTuple):
     learned: bool
     evidence: Evidence
     reason: str
+    unproven: int = 0  # numbers that it keeps on the evidence's word alone
     layout: Layout | None = None
     refusal: str | None = None  # why it cannot be given fresh values
 
@@ -59,6 +62,7 @@ class Policy:
     def __init__(self, graph: Graph, shapes: Shapes, quantization: Quantization) -> None:
         self.graph, self.shapes, self.quantization = graph, shapes, quantization
         self.constancy = Constancy(graph, quantization)
+        self._sources = find_sources(graph)
         self._head = cache(lambda stored: stored.read(0, 2))  # A tensor may have thousands of readers.
 
     def verdict(self, stored: Stored, use: Use, stated: Stated | None) -> Verdict:
@@ -72,7 +76,7 @@ class Policy:
             return Verdict(Role.LABEL if proof is LABELS else role, False, *proof)
         role, refusal = fresh.role_to_fill(stored, use, place.role, codes)
         evidence = stated.evidence if stated else self._against(stored, use, place)
-        return Verdict(role, True, evidence, use.where, place.layout, refusal)
+        return Verdict(role, True, evidence, use.where, layout=place.layout, refusal=refusal)
 
     def _decide(self, stored: Stored, use: Use, place: Place, stated: Stated | None) -> Proof | None:
         """Return why the value is kept, or None if it is not."""
@@ -80,17 +84,48 @@ class Policy:
             return Proof("place", "empty")
         if stated:
             return None if stated.learned else Proof(stated.evidence, "fixed when the model was stripped")
-        if stored.absent or place.role is Role.OPAQUE:
+        if stored.absent or place.role in (Role.OPAQUE, Role.FEATURES):
             return None
         if stored.is_text or place.role in (Role.VOCABULARY, Role.LABEL):
             return self._words(stored, place)
-        if place.slot is Slot.NORM:
-            return self.constancy.proof(stored) if self.constancy.sources.get(stored) is Source.CODE else None
+        if not stored.is_float and stored not in self.quantization.of_tensor and stored.size <= FEW:
+            return self._few_integers(stored, use, place) if place.slot is not Slot.NORM else None
+        if place.slot is Slot.NORM or self._is_untrained(stored, place):
+            return self._in_a_parameter_s_place(stored, use, place)
         if stored.size > FEW:
-            return None if self._is_untrained(stored, place) else self.constancy.proof(stored)
-        if not stored.is_float and stored not in self.quantization.of_tensor:
-            return self._few_integers(stored, use, place)
-        return self._few_numbers(stored, use, place)
+            return self.constancy.proof(stored) or self._formula_on_a_word(stored)
+        return self._few_numbers(stored, use, place) or self._numbers_from_code(stored, use, place)
+
+    def _in_a_parameter_s_place(self, stored: Stored, use: Use, place: Place) -> Proof | None:
+        """Parameters start as plain values too, so here the values and the exporter must agree."""
+        if self._sources.get(stored) is not Source.CODE:
+            return None
+        if self.constancy.proof(stored):
+            return Proof("exporter", "a formula, from the model's code")
+        if place.slot is Slot.NORM:
+            return None
+        return self._numbers_from_code(stored, use, place) if stored.size <= FEW else self._formula_on_a_word(stored)
+
+    def _formula_on_a_word(self, stored: Stored) -> Proof | None:
+        """If formulas explain all of a table but a few numbers, the exporter or the schema may vouch for those."""
+        source = self._sources.get(stored)
+        if source in _NO_GRADIENT:
+            word = Proof("exporter", "a formula, and no parameter")
+        elif source is not Source.PARAMETER and Role.FORMULA in self.constancy.roles(stored):
+            word = Proof("place", "a formula by its operator's schema")
+        else:
+            return None
+        count = self.constancy.leftover(stored)
+        if count is None or (source is Source.BUFFER and self.constancy.is_broadcast_of_few(stored)):
+            return None
+        return word._replace(unproven=count)
+
+    def _numbers_from_code(self, stored: Stored, use: Use, place: Place) -> Proof | None:
+        node = use.end.node
+        is_scale = place.role is Role.STEP or (node and not node.facts.known)  # A quantizer writes its scales as code.
+        if self._sources.get(stored) is not Source.CODE or is_scale:
+            return None
+        return Proof("exporter", "written in the model's code", self.constancy.count_long_numbers(stored))
 
     def _words(self, stored: Stored, place: Place) -> Proof | None:
         """Words and categories come from the training data, unless they name the classes or merely count."""
@@ -112,17 +147,24 @@ class Policy:
             return None
         if place.role is Role.DATA and self.constancy.is_labels(stored):
             return LABELS
+        if place.role in (Role.INDEX, Role.DATA) and self._may_be_fitted(stored):
+            return None
         return Proof("place", f"a few integers: {use.where}")
 
+    def _may_be_fitted(self, stored: Stored) -> bool:
+        """A model saves the indices that it has fitted, as a tree does. It also saves positions, in even steps."""
+        if not is_module_state(stored, self._sources.get(stored)):
+            return False
+        values = stored.read().astype(np.int64)
+        steps = np.diff(values)
+        if len(values) >= MIN_RUN:
+            return bool((steps != steps[0]).any())
+        return bool(values[0] or (steps > 1).any())
+
     def _few_numbers(self, stored: Stored, use: Use, place: Place) -> Proof | None:
-        source, node = self.constancy.sources.get(stored), use.end.node
+        source = self._sources.get(stored)
         if place.slot is Slot.SETTING and source is not Source.PARAMETER:
             return Proof("place", f"a setting: {use.where}")
-        is_scale = place.role is Role.STEP or (node and not node.facts.known)  # A quantizer writes its scales as code.
-        if source is Source.CODE and not is_scale:
-            return Proof("exporter", "written in the model's code")
-        if self._is_untrained(stored, place):
-            return None
         if stored.size == 1 and self._is_epsilon(stored, use):
             return Proof("place", "an epsilon")
         if place.slot in MOST_LEVELS and len(distinct(stored.read())) > MOST_LEVELS[place.slot]:
@@ -166,7 +208,7 @@ class Policy:
 
     def _is_untrained(self, stored: Stored, place: Place) -> bool:
         """One value throughout a parameter's place is how it started, unless it is a weight that sums or averages."""
-        if place.slot not in (Slot.WEIGHT, Slot.BESIDE_LAYER) or self.constancy.sources.get(stored) is Source.CODE:
+        if place.slot not in (Slot.WEIGHT, Slot.BESIDE_LAYER):
             return False
         head = self._head(stored)
         if head[0] == head[-1] and stored.size > MAX_SUMMED:
@@ -178,10 +220,12 @@ class Policy:
 
     def _against(self, stored: Stored, use: Use, place: Place) -> Evidence:
         """Return what speaks for replacing a value that nothing vouches for."""
-        source = self.constancy.sources.get(stored)
+        source = self._sources.get(stored)
+        if place.role is Role.FEATURES and not stored.absent:  # A list of columns that someone typed looks the same.
+            return "place" if np.array_equal(stored.read(), np.arange(stored.size)) else "assumed"
         if place.slot is Slot.NORM or place.role in _SURE_ROLES or stored.absent:
             return "exporter" if source is Source.PARAMETER else "place"
-        if source is Source.CODE or (source is Source.BUFFER and place.slot is not Slot.BESIDE_LAYER):
+        if source is Source.CODE or (source in _NO_GRADIENT and place.slot is not Slot.BESIDE_LAYER):
             return "assumed"
         if source is Source.PARAMETER and stored.size == 1 and self.constancy.is_short(stored, ALONE):
             return "assumed"

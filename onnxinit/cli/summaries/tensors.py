@@ -103,11 +103,19 @@ def totals(tensors: Rows, learned_remaining: int) -> Blocks:
     for action, label in labels.items():
         sizes = [tensor.size for tensor in tensors if tensor.action == action]
         if sizes or action == "kept":
-            remain = (
-                f"; {counted(learned_remaining, 'learned value')} remain" if learned_remaining else "; none learned"
-            )
             text = f"{counted(len(sizes), 'tensor')}, {counted(sum(sizes), 'value')}"
-            yield Line(label, text + remain * (action == "kept" and bool(sizes)))
+            if action == "kept" and sizes:
+                text += f"; {_what_is_kept(tensors, learned_remaining)}"
+            yield Line(label, text)
+
+
+def _what_is_kept(tensors: Rows, learned_remaining: int) -> str:
+    parts = []
+    if learned_remaining:
+        parts.append(f"{counted(learned_remaining, 'learned value')} remain")
+    if unproven := sum(tensor.unproven for tensor in tensors):
+        parts.append(f"{counted(unproven, 'number')} on the exporter's word alone")
+    return "; ".join(parts) or "none learned"
 
 
 def assumed(tensors: Rows) -> Blocks:
