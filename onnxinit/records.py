@@ -178,6 +178,7 @@ class Scrubbed:
 
     removed: int
     remaining: tuple[str, ...]
+    number_lists: tuple[str, ...] = ()  # of those, the ones that hold a list of numbers, which may come from training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,7 +206,7 @@ class ReinitResult(Written):
     learned_remaining: int  # values that the choice left as trained
     relus: tuple[ReluReport, ...]
     calibration: tuple[LayerGain, ...] | None
-    scrubbed: Scrubbed | None
+    scrubbed: Scrubbed
     notes: tuple[str, ...]
     batchnorms: tuple[NormReport, ...] = ()
     disclosure: Disclosure | None = None
@@ -221,6 +222,7 @@ class PreluResult(Written):
 
     slope: float
     relus: tuple[ReluReport, ...]
+    slope_reason: str | None = None  # why it has that slope, if none was given
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,6 +249,8 @@ class RefitResult(Written):
     given: tuple[str, ...]
     cast: tuple[str, ...]  # of those, the floats that had another width
     not_given: tuple[str, ...]  # of the learned tensors
+    tied: tuple[str, ...] = ()  # not given themselves, and filled from the tensor that they are tied to
+    random: tuple[str, ...] = ()  # that are still random, which only `partial` allows
 
 
 @dataclass(frozen=True)
@@ -315,6 +319,10 @@ class FolderResult(Generic[Result]):
     output: Path | None = None
     copied: tuple[str, ...] = ()  # the configuration and tokenizer files
     left_out: tuple[str, ...] = ()  # all else that the source has
+    number_lists: tuple[str, ...] = ()  # the copied settings that hold a list of numbers, which may come from training
+    anonymized: bool = False  # so the copied files have lost their texts
+    survivors: tuple[Survivor, ...] = ()  # from `verify_all`: of the sources that have no namesake in the folder
+    unsearched: tuple[str, ...] = ()  # and the files that it could not look into
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import arrays, build, fresh
+from helpers import arrays, build, conv_relu, fresh, noise
 
 import onnxinit
 
@@ -58,3 +58,19 @@ def test_a_name_with_brackets_matches_itself():
 def test_nothing_to_change():
     with pytest.raises(onnxinit.OnnxInitError, match="Nothing to change"):
         onnxinit.reinit(MODEL, keep="*")
+
+
+@pytest.mark.parametrize("empty", [{"only": []}, {"only": ()}, {"only": iter([])}, {"op_types": []}, {"op_types": ","}])
+def test_an_empty_choice_is_not_everything(empty):
+    for command in (onnxinit.reinit, onnxinit.strip, onnxinit.relu_to_prelu, onnxinit.inspect, onnxinit.trainable):
+        with pytest.raises(onnxinit.OnnxInitError, match="is empty, so nothing is chosen"):
+            command(conv_relu(), **empty)
+
+
+@pytest.mark.parametrize("name", ["table", "head"])
+@pytest.mark.parametrize("option", ["keep", "only"])
+def test_a_tied_weight_is_chosen_or_kept_as_one(option, name):
+    text = "(int64[3] i) => (float[3,50] y) { e = Gather(table, i)  m = MatMul(e, w)  y = MatMul(m, head) }"
+    after = fresh(build(text, table=noise(50, 16), w=(16, 16), head=noise(50, 16).T.copy()), **{option: name})
+    assert np.array_equal(after["table"].T, after["head"])
+    assert np.array_equal(after["table"], noise(50, 16)) == (option == "keep")

@@ -1,5 +1,6 @@
 """What each kind of evidence vouches for, and that doubt is said."""
 
+import re
 import shlex
 import sys
 
@@ -466,3 +467,12 @@ def test_a_few_integers_after_an_integer_product_are_its_bias():
 def test_a_lone_category_is_kept_only_as_a_marker(category, kept):
     text = f"(int64[2] x) => (float[2,1] y) {{ y = ai.onnx.ml.OneHotEncoder<cats_int64s=[{category}]>(x) }}"
     assert row(build(text), "y.cats_int64s")[0] == kept
+
+
+@pytest.mark.parametrize("options", [["reinit"], ["reinit", "--no-scrub"], ["strip"]])
+def test_metadata_that_holds_a_list_of_numbers_is_named(tmp_path, options):
+    model = conv_relu()
+    texts = {"means": "-8.31, -8.6, -9.615", "counts": " ".join(map(str, range(20))), "rate": "16000"}
+    helper.set_model_props(model, texts | {"version": "1.2.3", "shape": "[1, 3, 224, 224]", "pair": "0.5 0.25"})
+    printed = cli(*options, save(model, tmp_path / "m.onnx")).stdout
+    assert re.findall(r"metadata (\w+) holds a list of numbers", printed) == ["counts", "means"]

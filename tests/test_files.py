@@ -176,3 +176,26 @@ def test_a_format_that_needs_values_refuses_a_stripped_model(tmp_path):
     with pytest.raises(OnnxInitError, match="onnxtxt format cannot hold"):
         onnxinit.strip(conv_relu(), tmp_path / "m.onnxtxt")
     assert not files(tmp_path)
+
+
+def test_a_retrained_output_is_not_replaced(tmp_path):
+    source = save(conv_relu(), tmp_path / "m.onnx")
+    output = onnxinit.reinit(source).output
+    edited = onnx.load(output)
+    edited.graph.initializer[0].raw_data = noise(32, 16, 3, 3).tobytes()
+    refitted = onnxinit.refit(onnx.load(output), conv_relu()).model
+    for model, cause in ((edited, "trained or edited"), (refitted, "`refit` put in"), (conv_relu(), "did not write")):
+        onnx.save(model, output)
+        with pytest.raises(onnxinit.OnnxInitError, match=cause):
+            onnxinit.reinit(source)
+        assert onnx.load(output) == model
+    assert onnxinit.reinit(source, output).output == output  # The user has named it, and it is no output of ours.
+
+
+def test_a_refitted_model_s_data_stays_for_its_backup(tmp_path):
+    bare, output = onnxinit.strip(conv_relu()).model, tmp_path / "trained.onnx"
+    weights = [{"w": noise(32, 16, 3, 3, seed=seed), "b": noise(32)} for seed in (1, 2)]
+    onnxinit.refit(bare, weights[0], output, external_data=True)
+    (tmp_path / "backup.onnx").write_bytes(output.read_bytes())
+    assert onnxinit.refit(bare, weights[1], output, external_data=True).data_file.name == "trained.onnx.1.data"
+    np.testing.assert_equal([arrays(tmp_path / "backup.onnx"), arrays(output)], weights)

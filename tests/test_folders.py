@@ -4,8 +4,9 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
-from helpers import arrays, assert_uniform, build, cli, files, noise, save
+from helpers import arrays, assert_uniform, build, cli, files, needs_links, noise, save
 
 import onnxinit
 from onnxinit import OnnxInitError
@@ -94,7 +95,8 @@ def test_an_earlier_output_is_replaced_and_nothing_else_is(folder, tmp_path):
 
 def test_a_pattern_or_an_input_need_only_fit_one_file(folder):
     result = onnxinit.reinit_all(folder, only="k2", inputs={"ids": np.ones((1, 8), int)})
-    assert np.array_equal(arrays(result.output / "a.onnx")["k"], KERNEL)
+    assert np.array_equal(arrays(result.output / "a.onnx")["table"], SHARED)
+    shutil.rmtree(result.output)
     for options, problem in (({"only": "absent"}, "matches nothing"), ({"inputs": {"typo": 1}}, "no input 'typo'")):
         with pytest.raises(OnnxInitError, match=problem):
             onnxinit.reinit_all(folder, **options)
@@ -114,3 +116,75 @@ def test_a_dry_run_and_an_empty_folder_write_nothing(folder, tmp_path):
     assert files(tmp_path) == before
     (tmp_path / "empty").mkdir()
     assert "holds no .onnx file" in cli("reinit", tmp_path / "empty", status=1).stderr
+
+
+@pytest.mark.parametrize("name", ["k", "k2"])
+@pytest.mark.parametrize("option", ["keep", "only"])
+def test_a_choice_that_fits_one_copy_unties_nothing(folder, option, name):
+    output = onnxinit.reinit_all(folder, verify=False, **{option: name}).output
+    first, second = arrays(output / "a.onnx")["k"], arrays(output / "sub" / "b.onnx")["k2"]
+    assert np.array_equal(first, second) and np.array_equal(first, KERNEL) == (option == "keep")
+
+
+def flip_last_byte(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+def refit_in_place(output):
+    done = onnxinit.refit(output / "sub/b.onnx", {"own": noise(64, 64)}, output.parent / "done.onnx", partial=True)
+    done.output.replace(output / "sub/b.onnx")
+
+
+def rename_a_node(output):
+    model = onnx.load(output / "sub/b.onnx")
+    model.graph.node[0].name = "mine"
+    onnx.save(model, output / "sub/b.onnx")
+
+
+EDITS = {
+    "refitted": (refit_in_place, "b.onnx"),
+    "graph": (rename_a_node, "b.onnx"),
+    "one_bit_of_data": (lambda output: flip_last_byte(output / "a.onnx.data"), "a.onnx"),
+    "settings": (lambda output: (output / "config.json").write_text('{"hidden": 65}'), "config.json"),
+    "vocabulary": (lambda output: flip_last_byte(output / "tokenizer.json"), "tokenizer.json"),
+    "hidden_file": (lambda output: (output / ".notes").write_text("mine"), ".notes"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_output_that_has_been_trained_or_edited_is_not_replaced(folder, tmp_path, edit):
+    change, name = EDITS[edit]
+    change(onnxinit.reinit_all(folder, verify=False).output)
+    before = files(tmp_path)
+    with pytest.raises(OnnxInitError, match=f"{name}.*would be lost"):
+        onnxinit.reinit_all(folder, seed=1, verify=False)
+    assert files(tmp_path) == before
+
+
+def test_an_output_that_kept_trained_values_is_not_replaced(folder):
+    onnxinit.reinit_all(folder, keep="table", verify=False)
+    with pytest.raises(OnnxInitError, match="only an unchanged, random output"):
+        onnxinit.reinit_all(folder, verify=False)
+
+
+def test_an_unchanged_output_is_replaced_under_any_options(folder, tmp_path):
+    for command, options in [
+        (onnxinit.reinit_all, {"anonymize": True}),
+        (onnxinit.strip_all, {}),
+        (onnxinit.reinit_all, {"scrub": False, "external_data": True}),
+        (onnxinit.reinit_all, {}),
+    ]:
+        command(folder, tmp_path / "out", verify=False, **options)
+    assert_shared(tmp_path / "out")
+
+
+@needs_links
+def test_a_linked_subfolder_is_followed_and_a_loop_is_listed(folder, tmp_path):
+    (folder / "sub").rename(tmp_path / "common")
+    (folder / "sub").symlink_to(tmp_path / "common")
+    (folder / "loop").symlink_to(folder)
+    (folder / "broken").symlink_to("nowhere")
+    result = onnxinit.reinit_all(folder, verify=False)
+    assert_shared(result.output)
+    assert not (result.output / "sub").is_symlink() and {"loop", "broken"} <= set(result.left_out)

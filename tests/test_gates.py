@@ -235,8 +235,8 @@ def test_a_slope_that_wakes_a_dead_channel_into_overflow_fails_with_the_way_out(
     nodes = f"a = Abs(x)  m = MatMul(a, w)  r = Relu(m)  n = MatMul(r, w)  {ending}"
     model = half(nodes, w=-300 * abs(noise(8, 8)))
     with pytest.raises(OnnxInitError, match="--slope 0` keeps"):
-        onnxinit.relu_to_prelu(model)
-    assert onnxinit.relu_to_prelu(model, slope=0).verification.status == "verified"
+        onnxinit.relu_to_prelu(model, slope=0.25)
+    assert onnxinit.relu_to_prelu(model).verification.status == "verified"
 
 
 @pytest.mark.parametrize(

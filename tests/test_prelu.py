@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import arrays, build, conv_relu, noise, run, trained
+from helpers import arrays, build, cli, conv_relu, noise, run, save, stack, trained
 
 import onnxinit
 
@@ -34,7 +34,7 @@ def test_slope_is_on_the_axis_that_the_layer_writes(name):
     model = build(
         f"({inputs}) => (float y) {{ {nodes}  r = Relu(h)  y = ReduceMean<keepdims=0>(r) }}", w=noise(*weight)
     )
-    result = onnxinit.relu_to_prelu(model)
+    result = onnxinit.relu_to_prelu(model, slope=0.25)
     values = arrays(result.model)[result.model.graph.node[-2].input[1]]
     assert values.shape == slope
     assert (values == 0.25).all()
@@ -184,3 +184,25 @@ def test_a_count_that_an_input_can_change_gives_a_shared_slope(nodes, options):
     text = f"(float[N,T,4] x, int64[1] k) => (float[N,T,?] y) {{ {nodes}  y = Relu(h) }}"
     model = build(text, w=(4, 8), zero=[0], two=[2])
     assert onnxinit.relu_to_prelu(model, **options).relus[0].slope_shape == (1,)
+
+
+def test_by_default_a_trained_model_keeps_its_function_and_a_fresh_one_starts_at_a_quarter(tmp_path):
+    source, feeds = save(conv_relu(), tmp_path / "m.onnx"), {"x": noise(1, 16, 8, 10)}
+    assert "Slope      0, since the model is trained" in cli("relu-to-prelu", source).stdout
+    np.testing.assert_array_equal(run(onnx.load(tmp_path / "m.prelu.onnx"), feeds), run(conv_relu(), feeds))
+    start = onnxinit.reinit(source).output
+    assert "Slope      0.25, since the weights are fresh" in cli("relu-to-prelu", start).stdout
+    assert (arrays(tmp_path / "m.reinit.prelu.onnx")["act.slope"] == 0.25).all()
+
+
+def test_a_model_is_trained_if_any_weight_is():
+    start = onnxinit.reinit(stack(2)).model
+    assert onnxinit.relu_to_prelu(onnxinit.reinit(stack(2), only="fc1").model).slope == 0
+    assert onnxinit.relu_to_prelu(onnxinit.refit(start, stack(2)).model).slope == 0
+    start.graph.initializer[0].raw_data = noise(64, 64).tobytes()  # as a trainer of its own would
+    assert onnxinit.relu_to_prelu(start).slope == 0
+
+
+def test_reinit_says_when_it_swaps_nothing(tmp_path):
+    source = save(stack(1, activation="Tanh"), tmp_path / "m.onnx")
+    assert "--prelu swapped nothing: it has no Relu" in cli("reinit", source, "--prelu").stdout

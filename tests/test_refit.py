@@ -77,8 +77,12 @@ def test_npz_in_any_order_of_bytes(tmp_path, saver):
 
 @pytest.mark.parametrize("command", [onnxinit.strip, onnxinit.reinit])
 def test_what_is_not_given_is_counted_and_the_model_stays_marked_as_random(command):
-    result = onnxinit.refit(command(conv_relu()).model, {"b": noise(32)})
-    assert result.not_given == ("w",) and "onnxinit.reinit" in {entry.key for entry in result.model.metadata_props}
+    with pytest.raises(OnnxInitError, match=r"'w' would stay random.*--partial"):
+        onnxinit.refit(command(conv_relu()).model, {"b": noise(32)})
+    result = onnxinit.refit(command(conv_relu()).model, {"b": noise(32)}, partial=True)
+    assert result.not_given == result.random == ("w",) and "onnxinit.reinit" in {
+        entry.key for entry in result.model.metadata_props
+    }
     assert arrays(result.model)["w"].std() > 0 and np.array_equal(arrays(result.model)["b"], noise(32))
 
 
@@ -88,7 +92,8 @@ def test_a_model_is_trained_again_once_all_that_was_redrawn_is_given():
     made = json.loads(twice.metadata_props[-1].value)
     assert (made["earlier"][0]["only"], made["only"]) == (["8.*"], ["10.*"])
     for given, is_random in ((["10.*"], True), (["8.*", "10.*"], False)):
-        model = onnxinit.refit(twice, onnxinit.trainable(twice, only=given)).model
+        moved = {name: each.values + 0.01 for name, each in onnxinit.trainable(twice, only=given).items()}
+        model = onnxinit.refit(twice, moved, partial=is_random).model
         assert ("onnxinit.reinit" in {entry.key for entry in model.metadata_props}) == is_random
 
 
@@ -141,3 +146,59 @@ def test_trainable_tensors_come_by_name_and_role_and_go_back():
     doubled = {name: (2 * each.values).astype(ml_dtypes.bfloat16) for name, each in tensors.items()}
     np.testing.assert_equal(arrays(onnxinit.refit(model, tensors).model), arrays(model))
     np.testing.assert_array_equal(arrays(onnxinit.refit(model, doubled).model)["8.weight"], doubled["8.weight"])
+
+
+def shards(folder):
+    weights = {"w": noise(32, 16, 3, 3), "b": noise(32)}
+    for name, values in weights.items():
+        save_file({name: values}, folder / f"{name}.safetensors")
+    index = {"metadata": {}, "weight_map": {name: f"{name}.safetensors" for name in weights}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8-sig")
+    return weights
+
+
+@pytest.mark.parametrize("given", [["w.safetensors", "b.safetensors"], ["model.safetensors.index.json"]])
+def test_shards_are_read_by_name_or_by_their_index(tmp_path, given):
+    weights, bare = shards(tmp_path), onnxinit.strip(conv_relu(), tmp_path / "bare.onnx").output
+    cli("refit", bare, *(word for name in given for word in ("--from", tmp_path / name)))
+    np.testing.assert_equal(arrays(tmp_path / "bare.refit.onnx"), weights)
+
+
+def test_shards_that_disagree_or_fall_short_are_refused(tmp_path):
+    shards(tmp_path)
+    index = tmp_path / "model.safetensors.index.json"
+    with pytest.raises(OnnxInitError, match="'b' is given twice, with different values"):
+        onnxinit.refit(conv_relu(), [index, {"b": noise(32, seed=1)}])
+    save_file({"other": noise(2)}, tmp_path / "b.safetensors")
+    with pytest.raises(OnnxInitError, match="lists 'b', which no shard holds"):
+        onnxinit.refit(conv_relu(), index)
+    (tmp_path / "b.safetensors").unlink()
+    with pytest.raises(OnnxInitError, match=r"Cannot read .*b\.safetensors"):
+        onnxinit.refit(conv_relu(), index)
+
+
+@pytest.mark.parametrize("given", ["table", "head"])
+@pytest.mark.parametrize("command", [onnxinit.strip, onnxinit.reinit])
+def test_a_tied_weight_that_is_given_once_fills_both_copies(command, given):
+    text = "(int64[3] i) => (float[3,50] y) { e = Gather(table, i)  y = MatMul(e, head) }"
+    shell = command(build(text, table=noise(50, 16), head=noise(50, 16).T.copy())).model
+    expected = {"table": noise(50, 16, seed=1), "head": noise(50, 16, seed=1).T}
+    result = onnxinit.refit(shell, {given: expected[given]})
+    np.testing.assert_equal(arrays(result.model), expected)
+    assert len(result.tied) == 1 and not result.not_given
+
+
+def test_random_values_do_not_pass_for_trained_ones(tmp_path):
+    start = onnxinit.reinit(conv_relu()).model
+    onnxinit.strip(start, weights=tmp_path / "w.safetensors")
+    for shell, weights in ((conv_relu(), start), (conv_relu(), tmp_path / "w.safetensors"), (start, arrays(start))):
+        with pytest.raises(OnnxInitError, match=r"given for 'w'.* are random"):
+            onnxinit.refit(shell, weights)
+        assert b"onnxinit.reinit" in onnxinit.refit(shell, weights, partial=True).model.SerializeToString()
+
+
+def test_a_fresh_model_that_another_program_has_trained_is_taken_for_trained():
+    trained = onnxinit.reinit(conv_relu()).model
+    for tensor in trained.graph.initializer:
+        tensor.raw_data = noise(*tensor.dims).tobytes()
+    assert not onnxinit.refit(onnxinit.strip(conv_relu()).model, trained).random

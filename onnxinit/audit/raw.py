@@ -1,47 +1,87 @@
 """Look for a tensor's bytes anywhere in a file, parts that the model does not point at included."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Generic, TypeVar
 
+import ml_dtypes
 import numpy as np
 
-from onnxinit.graph.stored import Stored
-from onnxinit.storage.sources import Readable
+from onnxinit.graph.stored import Array, Stored
+from onnxinit.storage.sources import FileRange
+
+Owner = TypeVar("Owner", bound=Hashable)
 
 WORD = 8  # files are scanned in aligned words, so a needle is listed at each of this many shifts
 NEEDLE_BYTES, MIN_NEEDLE_BYTES, NEEDLE_SAMPLE_VALUES = 32, 2 * WORD, 1024
 TABLE_BITS = 22
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 / phi, for Fibonacci hashing
+FLOAT_TYPES = (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)  # of checkpoints
 
 
-def _needles(stored: Stored) -> Iterator[bytes]:
-    """Yield a varied run of bytes from the start, the middle and the end."""
-    if stored.bits < 8 or stored.is_text:
-        return
-    for start in {0, stored.size // 2, max(stored.size - NEEDLE_SAMPLE_VALUES, 0)}:
-        data = stored.read(start, start + NEEDLE_SAMPLE_VALUES).tobytes()
-        for offset in range(0, len(data) - MIN_NEEDLE_BYTES + 1, 4):
-            needle = data[offset : offset + NEEDLE_BYTES]
-            if len(set(needle)) > WORD and all(len(set(needle[at : at + WORD])) > 3 for at in range(WORD)):
-                yield needle
-                break
+class Needles(Generic[Owner]):
+    """Short runs of bytes from tensors. Add all of them before the first search."""
 
+    def __init__(self) -> None:
+        self._by_word: dict[int, list[tuple[int, bytes, Owner]]] = defaultdict(list)
 
-def in_bytes(learned: list[Stored], file: Readable) -> Iterator[Stored]:
-    keys: dict[int, list[tuple[int, bytes, Stored]]] = defaultdict(list)
-    for stored in learned:
-        for needle in _needles(stored):
+    def add(self, owner: Owner, stored: Stored, as_in_a_checkpoint: bool = False) -> None:
+        """From its start, its middle and its end. A checkpoint may hold it transposed, or in another float type."""
+        if stored.bits < 8 or stored.is_text:
+            return
+        starts = {0, stored.size // 2, max(stored.size - NEEDLE_SAMPLE_VALUES, 0)}
+        runs = [stored.read(start, start + NEEDLE_SAMPLE_VALUES) for start in starts]
+        if as_in_a_checkpoint and len(stored.shape) == 2:
+            height, width = stored.shape
+            runs.append(
+                np.concatenate([stored.read(at * width, at * width + 1) for at in range(min(height, NEEDLE_BYTES))])
+            )
+        if as_in_a_checkpoint and stored.is_float and stored.bits >= 16:
+            with np.errstate(over="ignore"):
+                runs = [run.astype(np.float64).astype(dtype) for run in runs for dtype in FLOAT_TYPES]
+        for needle in filter(None, map(_varied_bytes, runs)):
             for shift in range(WORD):
-                keys[int.from_bytes(needle[shift : shift + WORD], "little")].append((shift, needle, stored))
-    listed = np.fromiter(keys, np.uint64)
-    table = np.zeros(1 << TABLE_BITS, bool)
-    table[listed * GOLDEN >> np.uint64(64 - TABLE_BITS)] = True
-    for start in range(0, file.nbytes, file.chunk_bytes) if keys else ():
-        data = file.chunk(start // file.chunk_bytes)
-        words = np.frombuffer(data, "<u8", len(data) // WORD)
-        hits = np.flatnonzero(table[words * GOLDEN >> np.uint64(64 - TABLE_BITS)])
-        for hit, word in zip(hits.tolist(), words[hits].tolist(), strict=True):
-            for shift, needle, stored in keys.get(word, ()):
-                at = start + hit * WORD - shift
-                if 0 <= at <= file.nbytes - len(needle) and file.read(at, at + len(needle)) == needle:
-                    yield stored
+                self._by_word[int.from_bytes(needle[shift : shift + WORD], "little")].append((shift, needle, owner))
+
+    @cached_property
+    def _tables(self) -> tuple[Array, Array]:
+        """The listed words, and a quick filter for them."""
+        listed, table = np.sort(np.fromiter(self._by_word, np.uint64)), np.zeros(1 << TABLE_BITS, bool)
+        table[_hashed(listed)] = True
+        return listed, table
+
+    def found_in(self, chunks: Iterable[bytes]) -> set[Owner]:
+        found, data = set[Owner](), b""
+        for chunk in chunks if self._by_word else ():
+            listed, table = self._tables
+            data = data[-NEEDLE_BYTES:] + chunk
+            words = np.frombuffer(data, "<u8", len(data) // WORD)
+            hits = np.flatnonzero(table[_hashed(words)])
+            hits = hits[listed.take(listed.searchsorted(words[hits]), mode="clip") == words[hits]]
+            for hit, word in zip(hits.tolist(), words[hits].tolist(), strict=True):
+                for shift, needle, owner in self._by_word[word]:
+                    if hit * WORD >= shift and data.startswith(needle, hit * WORD - shift):
+                        found.add(owner)
+        return found
+
+
+def _hashed(words: Array) -> Array:
+    return words * GOLDEN >> np.uint64(64 - TABLE_BITS)
+
+
+def _varied_bytes(run: Array) -> bytes | None:
+    data = run.tobytes()
+    if len(set(data)) <= WORD:
+        return None
+    for offset in range(0, len(data) - MIN_NEEDLE_BYTES + 1, 4):
+        needle = data[offset : offset + NEEDLE_BYTES]
+        if len(set(needle)) > WORD and all(len(set(needle[at : at + WORD])) > 3 for at in range(WORD)):
+            return needle
+    return None
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    file = FileRange(path, 0, path.stat().st_size)
+    return map(file.chunk, range(-(-file.nbytes // file.chunk_bytes)))

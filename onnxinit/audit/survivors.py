@@ -1,13 +1,12 @@
 """What a model shares with its source. Whatever is neither a formula nor a few numbers is a survivor."""
 
 from collections.abc import Container, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from onnxinit.audit.copies import find_copies, find_parts
 from onnxinit.audit.derived import correlate_beyond_statistics, find_derived
-from onnxinit.audit.raw import in_bytes
+from onnxinit.audit.raw import Needles, chunks_of
 from onnxinit.constants.rebuild import are_short
 from onnxinit.constants.short import ALONE, FEW, Precision
 from onnxinit.graph.nodes import Graph
@@ -15,7 +14,6 @@ from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
 from onnxinit.records import Survivor
 from onnxinit.storage import recipe
-from onnxinit.storage.sources import FileRange
 from onnxinit.structure.codes import Quantization
 from onnxinit.structure.constancy import LABELS, Constancy
 
@@ -63,12 +61,18 @@ class Search:
         found = {stored for stored, _ in find_copies(list(self._excused), _with_values(subject))}
         return sum(self._excused[stored] for stored in found)
 
-    def survivors(self, subject: Graph, beside: Sequence[Path] = ()) -> list[Survivor]:
-        """`beside` has files that go with the model, such as a checkpoint left in its folder."""
+    def survivors(self, subject: Graph, in_files: Sequence[Survivor] | None = None) -> list[Survivor]:
+        """`in_files` is what has been found among the bytes of the model's files, if those were searched already."""
         where: dict[Stored, str] = {}
-        for path in dict.fromkeys((*subject.model.files, *beside)):
-            found = in_bytes(self._missing(where), FileRange(path, 0, path.stat().st_size))
-            where |= dict.fromkeys(found, f"the file {path.name}")
+        if in_files is None:
+            needles = Needles[Stored]()
+            for stored in self.wanted if subject.model.files else ():
+                needles.add(stored, stored)
+            for path in reversed(subject.model.files):
+                where |= dict.fromkeys(needles.found_in(chunks_of(path)), f"the file {path.name}")
+        else:
+            places = {each.name: each.found_in for each in in_files}
+            where = {stored: places[stored.name] for stored in self.wanted if stored.name in places}
         quantization = Quantization(subject)
         constancy = Constancy(subject, quantization)
         # A start of ones or zeros is what values near it round to, and no copy of them.

@@ -80,7 +80,8 @@ def main() -> None:
 @options.flag("--like-source", help="Give each layer its source's statistics, channel by channel. It discloses those.")
 @options.flag("--compressible", help="Repeat a short random block through each tensor, so that the file zips small.")
 @options.flag("--prelu", help="Also swap Relu for PRelu.")
-@options.slopes
+@options.slope
+@options.channel_shared
 @options.flag("--batchnorm", help="Put back each BatchNormalization that was folded into a convolution.")
 @click.option("--classes", type=int, metavar="N", help="Give the last layer N outputs.")
 @click.option("--forget-bias", type=float, metavar="X", help="Set the bias of each LSTM's forget gates.")
@@ -107,7 +108,8 @@ def reinit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
 
 @main.command()
 @options.model
-@options.slopes
+@click.option("--slope", type=float, metavar="A", help="PRelu's slope.  [default: 0 if trained, 0.25 if fresh]")
+@options.channel_shared
 @options.choice
 @options.running
 @options.writing
@@ -119,7 +121,7 @@ def relu_to_prelu(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -
     \b
     Examples:
       onnxinit relu-to-prelu model.onnx
-      onnxinit relu-to-prelu model.onnx --slope 0  # keeps the function
+      onnxinit relu-to-prelu model.onnx --slope 0.25  # changes the outputs
     """
     _rewrite("relu_to_prelu", as_json, quiet, verbose, arguments)
 
@@ -146,8 +148,15 @@ def strip(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
 @main.command()
 @options.model
 @click.option(
-    "--from", "weights", type=options.PATH, required=True, metavar="FILE", help=".safetensors, .npz or .onnx."
+    "--from",
+    "weights",
+    type=options.PATH,
+    required=True,
+    multiple=True,
+    metavar="FILE",
+    help=".safetensors, its shards' index, .npz or .onnx. May be repeated.",
 )
+@options.flag("--partial", help="Write the result even if some values stay random.")
 @options.running
 @options.writing
 @options.external_data
@@ -158,6 +167,7 @@ def refit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     \b
     Examples:
       onnxinit refit model.stripped.onnx --from weights.safetensors
+      onnxinit refit model.stripped.onnx --from model.safetensors.index.json
       onnxinit refit edited_by_vendor.onnx --from trained.onnx
     """
     _rewrite("refit", as_json, quiet, verbose, arguments)

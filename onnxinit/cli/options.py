@@ -118,8 +118,12 @@ def flag(*names: str, help: str) -> Callable[[Command], Command]:
     return click.option(*names, is_flag=True, help=help)
 
 
-def globs(*names: str, help: str) -> Callable[[Command], Command]:
-    return click.option(*names, multiple=True, metavar="GLOB", shell_complete=completion.names, help=help)
+def globs(*names: str, **settings: Any) -> Callable[[Command], Command]:
+    return click.option(*names, multiple=True, metavar="GLOB", shell_complete=completion.names, **settings)
+
+
+def _none_if_absent(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...] | None:
+    return texts or None
 
 
 PATH = UserPath(path_type=Path, readable=False)
@@ -138,15 +142,16 @@ rule = _group(
 slope = click.option(
     "--slope", type=float, default=DEFAULT_SLOPE, show_default=True, metavar="A", help="PRelu's slope."
 )
-slopes = _group(slope, flag("--channel-shared", help="One slope a Relu, not one a channel."))
+channel_shared = flag("--channel-shared", help="One slope a Relu, not one a channel.")
 choice = _group(
-    globs("--only", help="Change only tensors or nodes with such names."),
+    globs("--only", callback=_none_if_absent, help="Change only tensors or nodes with such names."),
     globs("--keep", help="Leave tensors or nodes with such names as they are."),
     click.option(
         "--op-type",
         "op_types",
         multiple=True,
         metavar="Conv,Gemm",
+        callback=_none_if_absent,
         shell_complete=completion.op_types,
         help="Change only layers of these types.",
     ),

@@ -6,7 +6,7 @@ SECTIONS = {
     "Rule": "kaiming scheme rnd_type factor_type magnitude fan_rule seed calibrate zero_residual jitter",
     "Stand-ins": "like_source compressible anonymize",
     "Slopes": "prelu slope channel_shared",
-    "Retraining": "batchnorm classes forget_bias weights",
+    "Retraining": "batchnorm classes forget_bias weights partial",
     "Choice": "only keep op_types learned without_data",
     "Checks": "against require_fresh tolerance time",
     "Running": "device input_shapes inputs verify",

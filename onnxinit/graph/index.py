@@ -1,7 +1,7 @@
 """Build the index of a model, expanding each function call and linking each subgraph to its node."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
@@ -23,8 +23,9 @@ _GRAPHS = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 _NOTHING: Mapping[str, object] = {}
 
 
-def index(model: Model) -> Graph:
-    builder = _Builder(model)
+def index(model: Model, listed: Container[str] = ()) -> Graph:
+    """`listed` names attributes that are stored values, though they now look typed: a learned one that was reset."""
+    builder = _Builder(model, listed)
     builder.require_size()
     main = builder.close(*builder.open(model.proto.graph, None, {}), None, 0)
     for value in main.outputs:
@@ -40,8 +41,8 @@ def index(model: Model) -> Graph:
 
 
 class _Builder:
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, listed: Container[str]) -> None:
+        self.model, self.listed = model, listed
         self.functions = {(f.domain, f.name, f.overload): f for f in model.proto.functions}
         self.nodes: list[Node] = []
         self.holdings: dict[int, Holding] = {}  # by the id of a proto, which the Stored keeps alive
@@ -207,7 +208,8 @@ class _Builder:
                     self.store(node.output, node.proto.output[0], attribute.sparse_tensor)
             else:
                 self.judged[id(attribute)] = attribute
-                for proto in held_in(node.facts, name, attribute):
+                is_listed = self.listed and attribute.type in PLAIN_ATTRIBUTES and f"{node.name}.{name}" in self.listed
+                for proto in [attribute] if is_listed else held_in(node.facts, name, attribute):
                     self.hold(f"{node.name}.{name}", proto).attribute_of.append((node, name))
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, TensorProto, numpy_helper
 
+from onnxinit.storage.checksums import checksum
 from onnxinit.storage.model import Model
-from onnxinit.storage.sources import Absent, Readable, Source, whole
+from onnxinit.storage.sources import Absent, InMemory, Readable, Source, whole
 from onnxinit.storage.tensors import bits_of, dtype_of
 
 Array = NDArray[Any]
@@ -89,6 +90,14 @@ class Stored:
         if (head == head[0]).all() and (self.size <= 8 or all((slab == head[0]).all() for slab in self.slabs())):
             return float(head[0].real)
         return None
+
+    def checksum(self) -> int:
+        if isinstance(self.proto, TensorProto) and (source := self.model.source(self.proto)):
+            return checksum(source)
+        values = self.read()
+        if self.is_text:
+            return checksum(InMemory(repr(values.tolist()).encode()))
+        return checksum(InMemory(values.tobytes() if self.bits >= 8 else numpy_helper.from_array(values).raw_data))
 
     def snapshot(self) -> "Stored":
         """Return one that goes on reading the present values after this one is assigned."""

@@ -6,17 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from onnxinit.audit.files import FileSearch
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.pipeline.deliver import Output
 from onnxinit.pipeline.family import Family, Member
 from onnxinit.pipeline.inspect import inspect
 from onnxinit.pipeline.reinit import reinit
 from onnxinit.pipeline.strip import strip
-from onnxinit.pipeline.verify import verify
-from onnxinit.records import FolderResult, Inspection, ReinitResult, StripResult, VerifyResult, Written
+from onnxinit.pipeline.verify import search_for, verify
+from onnxinit.records import FolderResult, Inspection, ReinitResult, StripResult, Survivor, VerifyResult
+from onnxinit.storage.folder_output import FolderOutput, output_names
 from onnxinit.storage.folders import Folder, Models
+from onnxinit.storage.load import load
+from onnxinit.verdicts.findings import Analysis
 
-Rewritten = TypeVar("Rewritten", bound=Written)
+Rewritten = TypeVar("Rewritten", ReinitResult, StripResult)
 
 
 def reinit_all(models: Models, output: Output = None, **options: Any) -> FolderResult[ReinitResult]:
@@ -44,8 +48,9 @@ def inspect_all(models: Models, **options: Any) -> FolderResult[Inspection]:
 
     Example: `[each.learned_remaining for each in onnxinit.inspect_all("trained").models]`
     """
-    folder, family, results = Folder.of(models), Family(), []
-    for member in _members(folder, family, options):
+    folder, results = Folder.of(models), []
+    family = _family(folder.models, options)
+    for member in _members(family):
         with _naming(member):
             results.append(inspect(member, **options))
     family.require_patterns()
@@ -55,28 +60,73 @@ def inspect_all(models: Models, **options: Any) -> FolderResult[Inspection]:
 def verify_all(models: Models, against: Models | None = None, **options: Any) -> FolderResult[VerifyResult]:
     """Verify every file, against its namesake among the sources if those are given.
 
+    With sources, every file of the folder is searched for their values, hidden ones too.
+
     Example: `onnxinit.verify_all("fresh", against="trained", require_fresh=True)`
     """
-    folder, sources = Folder.of(models), Folder.of(against).models if against is not None else None
-    if sources is not None and (missing := [name for name in folder.models if name not in sources]):
-        raise OnnxInitError(f"The source has no {some(missing)}. Pass the folder that these files were made from.")
-    results: list[VerifyResult] = []
-    family = Family(other_files=list(folder.strangers().values()) if sources else [])
-    for member in _members(folder, family, options):
+    folder, trained = Folder.of(models), Folder.of(against) if against is not None else None
+    sources = _namesakes(folder, trained) if trained else {}
+    found, unsearched = _search(folder, trained) if trained else ({}, ())
+    elsewhere = tuple(each for path in found if path not in sources.values() for each in found[path])
+    result = FolderResult[VerifyResult](folder.root, (), survivors=elsewhere, unsearched=unsearched)
+    for member in _members(_family(folder.models, options)):
+        source = sources.get(member.name)
+        member.survivors = found[source] if source else None
         try:
             with _naming(member):
-                results.append(verify(member, sources[member.name] if sources else None, **options))
+                result = replace(result, models=(*result.models, verify(member, source, **options)))
         except OnnxInitError as error:
-            results += [error.result] if isinstance(error.result, VerifyResult) else []
-            error.result = FolderResult(folder.root, tuple(results)) if results else None
+            if isinstance(error.result, VerifyResult):
+                result = replace(result, models=(*result.models, error.result))
+            error.result = result if result.models else None
             raise
-    return FolderResult(folder.root, tuple(results))
+    if options.get("require_fresh"):
+        _require_clean_folder(result)
+    return result
 
 
-def _members(folder: Folder, family: Family, options: dict[str, Any]) -> list[Member]:
-    if len(folder.models) > 1:
-        family.meet(folder.models, options.get("without_data", False))
-    return [Member(path, name, family) for name, path in folder.models.items()]
+def _namesakes(folder: Folder, trained: Folder) -> dict[str, Path]:
+    """--anonymize renames subfolders, always in the same way."""
+    sources = trained.models
+    if not sources.keys() >= folder.models.keys():
+        sources = {new: sources[old] for old, new in output_names(trained, anonymize=True).items() if old in sources}
+    if missing := [name for name in folder.models if name not in sources]:
+        raise OnnxInitError(f"The source has no {some(missing)}. Pass the folder that these files were made from.")
+    return {name: sources[name] for name in folder.models}
+
+
+def _search(folder: Folder, trained: Folder) -> tuple[dict[Path, tuple[Survivor, ...]], tuple[str, ...]]:
+    """Look for the values of every source, with a namesake or without, in every file. Each file is read once."""
+    search = FileSearch[Path]()
+    for path in trained.models.values():
+        search.add(path, search_for(Analysis(load(path))).wanted)
+    own = {path.resolve() for model in folder.loaded.values() for path in model.files}
+    for name, path in folder.all_files().items():
+        search.scan(name, path, is_model=path.resolve() in own)
+    return {path: search.survivors(path) for path in trained.models.values()}, tuple(search.unsearched)
+
+
+def _require_clean_folder(result: FolderResult[VerifyResult]) -> None:
+    if result.survivors:
+        places = some(each.found_in for each in result.survivors)
+        error = OnnxInitError(f"Not fresh: values of the source's other models are in {places}. Remove those files.")
+    elif result.unsearched:
+        error = OnnxInitError(f"Cannot search {some(result.unsearched)} for trained values. Unpack or remove them.")
+    else:
+        return
+    error.result = result
+    raise error
+
+
+def _family(files: dict[str, Path], options: dict[str, Any], output: FolderOutput | None = None) -> Family:
+    family = Family(files, output=output, without_data=options.get("without_data", False))
+    if len(files) > 1:
+        family.meet()
+    return family
+
+
+def _members(family: Family) -> list[Member]:
+    return [Member(path, name, family) for name, path in family.files.items()]
 
 
 @contextmanager
@@ -91,16 +141,29 @@ def _naming(member: Member) -> Iterator[None]:
 def _rewrite(
     command: Callable[..., Rewritten], tag: str, models: Models, output: Output, options: dict[str, Any]
 ) -> FolderResult[Rewritten]:
-    folder, family, results = Folder.of(models, Path(output) if output else None), Family(), []
-    target, dry_run = Path(output) if output else folder.default_output(tag), options.get("dry_run", False)
-    folder.require_replaceable(target)
-    members = _members(folder, family, options)
-    with nullcontext(None) if dry_run else folder.staging(target, options.get("scrub", True)) as staged:
-        for member in members:
+    folder, results = Folder.of(models, Path(output) if output else None), []
+    target, anonymize = Path(output) if output else folder.default_output(tag), options.get("anonymize", False)
+    written = FolderOutput(folder, target, options.get("scrub", True), anonymize)
+    written.require_replaceable()
+    family = _family({written.names[name]: path for name, path in folder.models.items()}, options, written)
+    old_names = {}
+    with nullcontext(None) if options.get("dry_run") else written.staging() as staged:
+        for member in _members(family):
             with _naming(member):
                 result = command(member, staged / member.name if staged else None, **options)
-            data_file = result.data_file and (target / member.name).with_name(result.data_file.name)
+            data_file = target / result.data_file.relative_to(staged) if result.data_file and staged else None
             results.append(replace(result, output=target / member.name, data_file=data_file))
+            old_names[member.name] = result.anonymized.names if result.anonymized else {}
         family.require_patterns()
         family.require_change()
-    return FolderResult(folder.root, tuple(results), target, tuple(folder.companions), tuple(folder.strangers()))
+        if staged:
+            written.write_side_files(staged, old_names)
+    return FolderResult(
+        folder.root,
+        tuple(results),
+        target,
+        copied=tuple(written.names[name] for name in written.side_files),
+        left_out=tuple(name for name in folder.beside_the_models() if name not in written.names),
+        number_lists=tuple(written.number_lists),
+        anonymized=anonymize,
+    )

@@ -27,9 +27,9 @@ def inspect(
     magnitude: float | None = None,
     fan_rule: FanRule = "shape",
     slope: float = DEFAULT_SLOPE,
-    only: Patterns = (),
+    only: Patterns | None = None,
     keep: Patterns = (),
-    op_types: Patterns = (),
+    op_types: Patterns | None = None,
     learned: Patterns = (),
     without_data: bool = False,
 ) -> Inspection:

@@ -5,10 +5,13 @@ from dataclasses import replace
 from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope
 from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.graph.index import index
+from onnxinit.graph.stored import Stored
+from onnxinit.ops.facts import DRAWN
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.records import PreluResult, Verification
 from onnxinit.rewrite.choice import Choice, Patterns
-from onnxinit.rewrite.prelu import chosen_relus, swap_relus
+from onnxinit.rewrite.prelu import chosen_relus, swap_relus, why_none_swapped
+from onnxinit.rewrite.prepare import Prepared, prepare
 from onnxinit.runtime import outputs as measure
 from onnxinit.runtime.bench import Bench, Runner
 from onnxinit.runtime.devices import CPU
@@ -19,6 +22,7 @@ from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.verify import Run, failure
 from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage import recipe
+from onnxinit.storage.ledger import NewLedger
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model, clear
 from onnxinit.storage.tensors import nbytes_of
@@ -31,11 +35,11 @@ def relu_to_prelu(
     model: ModelLike,
     output: Output = None,
     *,
-    slope: float = DEFAULT_SLOPE,
+    slope: float | None = None,
     channel_shared: bool = False,
-    only: Patterns = (),
+    only: Patterns | None = None,
     keep: Patterns = (),
-    op_types: Patterns = (),
+    op_types: Patterns | None = None,
     external_data: bool = False,
     dry_run: bool = False,
     verify: bool = True,
@@ -44,23 +48,27 @@ def relu_to_prelu(
     input_shapes: InputShapes | None = None,
     progress: Progress | None = None,
 ) -> PreluResult:
-    """Give each Relu a slope for each channel. The weights stay; `slope=0` also keeps the model's function.
+    """Give each Relu a slope for each channel. The weights stay.
 
+    By default the slopes are 0 in a trained model, which keeps its function, and 0.25 in one that `reinit` made.
     The output goes where `reinit`'s does, by default to `NAME.prelu.onnx`.
 
-    Example: `onnxinit.relu_to_prelu("model.onnx", slope=0)`
+    Example: `onnxinit.relu_to_prelu("model.onnx").slope == 0`
     """
-    slope, runs_on = checked_slope(slope), choose_device(device) if verify and not dry_run else None
+    slope = None if slope is None else checked_slope(slope)
+    runs_on = choose_device(device) if verify and not dry_run else None
     loaded, choice = load(model), Choice(only, keep, op_types)
-    destination, graph = Destination.of(loaded, output, "prelu", dry_run, inputs), index(loaded)
+    destination, graph = Destination.of(loaded, output, recipe.PRELU, dry_run, inputs), index(loaded)
+    earlier = prepare(loaded.copy(), Choice(), split=False) if recipe.entries(loaded.proto) else None
+    random = {stored for stored in earlier.said_random if earlier.is_random(stored)} if earlier else set()
+    is_fresh = earlier is not None and _has_only_random_weights(earlier, random)
+    slope, slope_reason = _default_slope(is_fresh) if slope is None else (slope, None)
     feeds = given(graph, inputs, input_shapes)
     relus, slopes = swap_relus(Feeder(graph, feeds), chosen_relus(choice), slope, channel_shared, runs_on or CPU)
     choice.require_used("`onnxinit relu-to-prelu --dry-run -v` lists the Relus.")
     if not slopes:
-        why = (
-            f"no Relu can be swapped. {relus[0].name!r} stays because {relus[0].reason}" if relus else "it has no Relu"
-        )
-        raise OnnxInitError(f"Nothing to change: {why}.")
+        raise OnnxInitError(f"Nothing to change: {why_none_swapped(relus)}.")
+    ledger = _with_slopes(earlier.ledger(random), loaded, slopes, is_fresh) if earlier else None
     recipe.record(loaded.proto, recipe.PRELU, slope=slope, channel_shared=channel_shared, **choice.recipe())
 
     def check(staged: Model, bench: Bench) -> Verification:
@@ -70,8 +78,29 @@ def relu_to_prelu(
         judge_overflow(feeder, run, source.model)
         return _prove(run, source, bench.runner(_with_zero_slopes(staged, slopes)))
 
-    written = destination.deliver(loaded, check, runs_on, external_data, progress)
-    return PreluResult(**written, slope=slope, relus=relus)
+    written = destination.deliver(loaded, ledger, check, runs_on, external_data, progress)
+    return PreluResult(**written, slope=slope, relus=relus, slope_reason=slope_reason)
+
+
+def _has_only_random_weights(prepared: Prepared, random: set[Stored]) -> bool:
+    """A constant that the user saved with --keep does not make a model trained."""
+    learned = (each for each in prepared.analysis.findings if each.verdict.learned and each.verdict.role in DRAWN)
+    return bool(random) and all(each.stored in random or each.verdict.evidence == "assumed" for each in learned)
+
+
+def _default_slope(is_fresh: bool) -> tuple[float, str]:
+    if is_fresh:
+        return DEFAULT_SLOPE, "the weights are fresh, and He et al. start training there"
+    return 0.0, "the model is trained, and this keeps its function"
+
+
+def _with_slopes(ledger: NewLedger, model: Model, slopes: list[str], is_fresh: bool) -> NewLedger:
+    """In a fresh model they are still to be trained, like all else."""
+    if not is_fresh:
+        return replace(ledger, trained=(*ledger.trained, *slopes))
+    names = set(slopes)
+    added = [Stored(model, tensor.name, tensor) for tensor in model.proto.graph.initializer if tensor.name in names]
+    return replace(ledger, random={**ledger.random, **{stored.key: stored.checksum for stored in added}})
 
 
 def _with_zero_slopes(staged: Model, slopes: list[str]) -> Model:

@@ -1,35 +1,38 @@
 """`refit` and `trainable`: hand a model's tensors to a training loop, and put trained values back."""
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, resolve
-from onnxinit.errors import OnnxInitError
+from onnxinit.errors import OnnxInitError, some
+from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Role
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.records import RefitResult, Trainable, Verification
 from onnxinit.rewrite import weightless
 from onnxinit.rewrite.choice import Choice, Patterns
 from onnxinit.rewrite.plan import make_plan
-from onnxinit.rewrite.prepare import Prepared, choose, prepare
-from onnxinit.rewrite.refit import find_targets, put_back, weights_of
+from onnxinit.rewrite.prepare import Prepared, prepare
+from onnxinit.rewrite.refit import find_targets, is_unchanged, put_back, tied_weights, weights_of
 from onnxinit.rewrite.reinit import Tuning, carry_out
 from onnxinit.runtime.bench import Bench
 from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Inputs, InputShapes, given
+from onnxinit.runtime.given import Given, Inputs, InputShapes, given
 from onnxinit.runtime.health import half_overflow
 from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
-from onnxinit.storage.weights import Weight, read_npz, read_safetensors
+from onnxinit.storage.sources import whole
+from onnxinit.storage.weights import Weight, read_npz, read_safetensors, read_shard_index
 from onnxinit.storage.write import Progress
 
 Weights = ModelLike | Mapping[str, ArrayLike]
@@ -39,7 +42,7 @@ _NO_GRADIENT = {Role.CODING, Role.STEP, Role.UNREAD, Role.OPAQUE, Role.VOCABULAR
 
 
 def trainable(
-    model: ModelLike, *, only: Patterns = (), keep: Patterns = (), op_types: Patterns = ()
+    model: ModelLike, *, only: Patterns | None = None, keep: Patterns = (), op_types: Patterns | None = None
 ) -> dict[str, Trainable]:
     """Return the learned float tensors by name, each with its role and values. `refit` takes such a mapping back.
 
@@ -60,9 +63,10 @@ def trainable(
 
 def refit(
     model: ModelLike,
-    weights: Weights,
+    weights: Weights | Sequence[Weights],
     output: Output = None,
     *,
+    partial: bool = False,
     external_data: bool = False,
     dry_run: bool = False,
     verify: bool = True,
@@ -73,28 +77,37 @@ def refit(
 ) -> RefitResult:
     """Put values into a stripped or reinitialized model by name, from .safetensors, .npz, a model or a mapping.
 
-    A learned tensor that is not given stays as it is, or in a stripped model gets a fresh value. The output goes where
-    `reinit`'s does, by default to `NAME.refit.onnx`.
+    `weights` may be several of those, or the index of a checkpoint's shards. It is an error if a value would stay
+    random, unless `partial` is set. The output goes where `reinit`'s does, by default to `NAME.refit.onnx`.
 
     Example: `onnxinit.refit("model.stripped.onnx", "weights.safetensors", "whole.onnx")`
     """
     runs_on, loaded = choose_device(device) if verify and not dry_run else None, load(model)
     original, prepared = loaded.copy(), prepare(loaded, Choice(), split=False)
     found, files = _read(weights, prepared)
-    destination = Destination.of(original, output, "refit", dry_run, inputs, files)
-    targets = find_targets(prepared.analysis.graph, found)
-    feeds = given(prepared.analysis.graph, inputs, input_shapes)
-    learned = [finding.stored for finding in prepared.chosen_in_order()]
-    not_given = tuple(dict.fromkeys(stored.key for stored in learned if stored.key not in found))
-    is_fresh = not _fresh_keys(prepared).isdisjoint(not_given)
-    if any(stored.absent and stored.key not in found for stored in learned):
-        carry_out(make_plan(prepared, resolve(), 0, DEFAULT_SLOPE), feeds, Tuning(), dry_run)
-        recipe.record(loaded.proto, recipe.REINIT, **vars(resolve()), seed=0)
+    destination = Destination.of(original, output, recipe.REFIT, dry_run, inputs, files)
+    graph = prepared.analysis.graph
+    find_targets(graph, found)
+    tied = tied_weights(prepared, found)
+    values = found | tied
+    targets, feeds = find_targets(graph, values), given(graph, inputs, input_shapes)
+    learned = list(dict.fromkeys(finding.stored for finding in prepared.chosen_in_order()))
+    not_given = tuple(stored.key for stored in learned if stored.key not in values)
+    random = _still_random(prepared, values, targets)
+    if random and not partial:
+        raise _random_values_error(random, values)
+    constants = set(targets.values()).difference(learned)
+    overwritten = {stored for stored in constants if not is_unchanged(stored, values[stored.key])}
+    if any(stored.absent and stored.key not in values for stored in learned):
+        _fill_in(prepared, feeds, dry_run)
     for name, stored in targets.items():
-        put_back(stored, found[name])
+        put_back(stored, values[name])
+    ledger = prepared.ledger(set(random), overwritten)
     weightless.unmark(loaded)
-    if not is_fresh:
+    if not random:
         recipe.forget(loaded.proto, recipe.REINIT)
+    elif not recipe.is_fresh(loaded.proto):
+        recipe.record(loaded.proto, recipe.REINIT)
     recipe.record(loaded.proto, recipe.REFIT, given=len(found), not_given=len(not_given))
 
     def check(staged: Model, bench: Bench) -> Verification:
@@ -105,29 +118,84 @@ def refit(
             run.warn(f"With these values {problem}.")
         return run.verification
 
-    written = destination.deliver(loaded, check, runs_on, external_data or prepared.external, progress)
-    cast = tuple(name for name, stored in targets.items() if stored.data_type != found[name].data_type)
-    return RefitResult(**written, given=tuple(found), cast=cast, not_given=not_given)
+    written = destination.deliver(loaded, ledger, check, runs_on, external_data or prepared.external, progress)
+    cast = tuple(name for name in found if targets[name].data_type != found[name].data_type)
+    names = tuple(stored.key for stored in random)
+    return RefitResult(**written, given=tuple(found), cast=cast, not_given=not_given, tied=tuple(tied), random=names)
 
 
-def _read(weights: Weights, prepared: Prepared) -> tuple[dict[str, Weight], list[Path]]:
+def _still_random(prepared: Prepared, values: Mapping[str, Weight], targets: Mapping[str, Stored]) -> list[Stored]:
+    """Those that are not given, or are given random values. One that nothing reads does not matter."""
+    random = [targets[name] for name, weight in values.items() if weight.is_random]
+    for finding in prepared.chosen_in_order():
+        stored, weight = finding.stored, values.get(finding.stored.key)
+        if weight is None:
+            stays = finding.verdict.role is not Role.UNREAD and prepared.is_random(stored)
+        else:  # Training may leave a bias at zero, but it moves a weight.
+            is_drawn = finding.verdict.role in DRAWN and stored in prepared.said_random
+            stays = is_drawn and is_unchanged(stored, weight) and prepared.is_random(stored)
+        if stays:
+            random.append(stored)
+    return list(dict.fromkeys(random))
+
+
+def _random_values_error(random: list[Stored], values: Mapping[str, Weight]) -> OnnxInitError:
+    given_random = [stored.key for stored in random if stored.key in values]
+    if given_random:
+        cause = f"The values given for {some(given_random)} are random, as `reinit` drew them. Pass the trained ones"
+    else:
+        cause = f"{some(stored.key for stored in random)} would stay random. Pass their values too"
+    return OnnxInitError(f"{cause} to --from, or add --partial.")
+
+
+def _fill_in(prepared: Prepared, feeds: Given, dry_run: bool) -> None:
+    """Give fresh values to what `strip` removed. What it kept as trained stays."""
+    removed = {finding for finding in prepared.chosen if prepared.is_random(finding.stored)}
+    stripped = {finding.stored for finding in removed}
+    requantized = [codes for codes in prepared.requantized if stripped.issuperset(codes.scales)]
+    rest = replace(prepared, chosen=removed, requantized=requantized)
+    carry_out(make_plan(rest, resolve(), 0, DEFAULT_SLOPE), feeds, Tuning(), dry_run)
+    recipe.record(prepared.analysis.graph.model.proto, recipe.REINIT, **vars(resolve()), seed=0)
+
+
+def _read(weights: Weights | Sequence[Weights], prepared: Prepared) -> tuple[dict[str, Weight], list[Path]]:
     """Also return the files that the values stay in."""
+    found: dict[str, Weight] = {}
+    files: list[Path] = []
+    for each in weights if isinstance(weights, list | tuple) else [weights]:
+        try:
+            more, paths = _read_one(each, prepared)
+        except OSError as error:
+            raise OnnxInitError(f"Cannot read '{error.filename}': {error.strerror}. Check the path.") from error
+        if twice := [name for name in more if name in found and not _are_equal(found[name], more[name])]:
+            raise OnnxInitError(f"{some(twice)} is given twice, with different values. Pass only one of them.")
+        found |= more
+        files += paths
+    if not found:
+        raise OnnxInitError("Nothing to change: there are no weights to put in. Pass a file that has them to --from.")
+    return found, files
+
+
+def _are_equal(first: Weight, second: Weight) -> bool:
+    return first.shape == second.shape and whole(first.source) == whole(second.source)
+
+
+def _read_one(weights: Any, prepared: Prepared) -> tuple[dict[str, Weight], list[Path]]:
+    if isinstance(weights, Mapping):
+        return {name: _of_array(name, values) for name, values in weights.items()}, []
     path = Path(weights) if isinstance(weights, str | os.PathLike) else None
     suffix = path.suffix.lower() if path else ""
     if suffix in _PICKLES:
         raise OnnxInitError(f"'{path}' is named as a pickle, which is never opened. Save it as .safetensors or .npz.")
-    if isinstance(weights, Mapping):
-        found, files = {name: _of_array(name, values) for name, values in weights.items()}, []
-    elif path and suffix in _READERS:
-        try:
-            found, files = _READERS[suffix](path), [path]
-        except OSError as error:
-            raise OnnxInitError(f"Cannot read '{path}': {error.strerror}. Check the path.") from error
-    else:
-        found, files = _of_model(weights, {finding.stored.key for finding in prepared.chosen})
-    if not found:
-        raise OnnxInitError("Nothing to change: there are no weights to put in. Pass a file that has them to --from.")
-    return found, files
+    if path and path.name.lower().endswith("index.json"):
+        shards = read_shard_index(path)
+        found, files = _read(list(shards), prepared)
+        if missing := [name for names in shards.values() for name in names if name not in found]:
+            raise OnnxInitError(f"'{path}' lists {some(missing)}, which no shard holds. Download the shards again.")
+        return found, [path, *files]
+    if path and suffix in _READERS:
+        return _READERS[suffix](path), [path]
+    return _of_model(weights, {finding.stored.key for finding in prepared.chosen})
 
 
 def _of_array(name: str, values: ArrayLike) -> Weight:
@@ -143,16 +211,4 @@ def _of_model(model: str | os.PathLike[str] | ModelProto, wanted: set[str]) -> t
     if loaded.absent_bytes:
         raise OnnxInitError("The model given to --from has no weights. Pass the trained one.")
     findings = (each for each in source.analysis.findings if each in source.chosen or each.stored.key in wanted)
-    return weights_of(finding.stored for finding in findings), loaded.files
-
-
-def _fresh_keys(prepared: Prepared) -> set[str]:
-    """The tensors that `strip` or any run of `reinit` has replaced."""
-    if prepared.was_stripped or prepared.analysis.graph.model.absent_bytes:
-        return {finding.stored.key for finding in prepared.chosen}
-    keys = set()
-    with suppress(OnnxInitError):
-        for made in recipe.history(prepared.analysis.graph.model.proto):
-            choice = Choice(made.get("only", ()), made.get("keep", ()), made.get("op_type", ()))
-            keys |= {finding.stored.key for finding in choose(prepared.analysis, choice)}
-    return keys
+    return weights_of(source, findings), loaded.files

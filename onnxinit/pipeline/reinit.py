@@ -1,6 +1,6 @@
 """`reinit`: give every learned tensor a fresh value."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, FactorType, FanRule, RndType, Scheme, checked_slope, resolve
 from onnxinit.draw.values import reproducibly
@@ -15,7 +15,7 @@ from onnxinit.rewrite.batchnorm import restore_batchnorms
 from onnxinit.rewrite.choice import Choice, Patterns
 from onnxinit.rewrite.classes import set_classes
 from onnxinit.rewrite.plan import checked_jitter, make_plan, report
-from onnxinit.rewrite.prelu import chosen_relus, swap_relus
+from onnxinit.rewrite.prelu import chosen_relus, swap_relus, why_none_swapped
 from onnxinit.rewrite.prepare import prepare
 from onnxinit.rewrite.reinit import Tuning, carry_out
 from onnxinit.rewrite.scrub import scrub as scrub_metadata
@@ -55,9 +55,9 @@ def reinit(
     batchnorm: bool = False,
     classes: int | None = None,
     forget_bias: float | None = None,
-    only: Patterns = (),
+    only: Patterns | None = None,
     keep: Patterns = (),
-    op_types: Patterns = (),
+    op_types: Patterns | None = None,
     learned: Patterns = (),
     without_data: bool = False,
     scrub: bool = True,
@@ -93,12 +93,14 @@ def reinit(
     runs_on = choose_device(device) if verify and not dry_run else None
     member = Member.of(model, Choice(only, keep, op_types, learned))
     loaded, choice = load(model, without_data), member.choice
-    destination = Destination.of(loaded, output, "reinit", dry_run, inputs)
+    destination = replace(Destination.of(loaded, output, recipe.REINIT, dry_run, inputs), name_data=member.name_data)
     norms, new, notes = _edit_for_training(loaded, choice, batchnorm, classes)
     relus, slopes = tuple[ReluReport, ...](), list[str]()
     if prelu:
         feeder = Feeder(graph := index(loaded), member.given(graph, inputs, input_shapes))
         relus, slopes = swap_relus(feeder, chosen_relus(choice, by_layer=True), slope, channel_shared, runs_on or CPU)
+        if not slopes:
+            notes.append(f"--prelu swapped nothing: {why_none_swapped(relus)}.")
     prepared = member.prepare(loaded, {*slopes, *new})
     if not dry_run and not destination.output and loaded.absent_bytes > MAX_FILE_BYTES:
         raise OnnxInitError("The filled model would be over 2 GiB, too large for a ModelProto. Pass an output.")
@@ -106,7 +108,8 @@ def reinit(
     if weightless.is_marked(loaded) or prepared.was_stripped:
         weightless.unmark(loaded)
     anonymized = anonymize_model(prepared, member.family.aliases) if anonymize else None
-    scrubbed = scrub_metadata(loaded.proto) if scrub else None
+    scrubbed = scrub_metadata(loaded.proto, removes=scrub)
+    ledger = prepared.ledger(prepared.random_once_replaced())
     plan = make_plan(prepared, rule, seed, slope, member.family.draws)
     with reproducibly(rule.rnd_type):
         measured = carry_out(plan, feeds, tuning, dry_run)
@@ -125,7 +128,7 @@ def reinit(
         return _check(staged, destination.source, bench, feeds, like_source)
 
     with reproducibly(rule.rnd_type):
-        written = destination.deliver(loaded, check, runs_on, external_data or prepared.external, progress)
+        written = destination.deliver(loaded, ledger, check, runs_on, external_data or prepared.external, progress)
     return ReinitResult(
         **written,
         rule=rule,

@@ -13,6 +13,7 @@ from onnxinit.records import StripResult, Verification
 from onnxinit.rewrite import weightless
 from onnxinit.rewrite.anonymize import anonymize as anonymize_model
 from onnxinit.rewrite.choice import Choice, Patterns
+from onnxinit.rewrite.data_files import list_data_files
 from onnxinit.rewrite.plan import Plan, make_plan, report
 from onnxinit.rewrite.prepare import prepare
 from onnxinit.rewrite.refit import weights_of
@@ -23,6 +24,7 @@ from onnxinit.runtime.feeds import Feeder
 from onnxinit.runtime.given import Inputs, InputShapes
 from onnxinit.runtime.session import choose_device
 from onnxinit.runtime.verify import verify as verify_run
+from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
 from onnxinit.storage.stage import staging
@@ -36,9 +38,9 @@ def strip(
     model: ModelLike,
     output: Output = None,
     *,
-    only: Patterns = (),
+    only: Patterns | None = None,
     keep: Patterns = (),
-    op_types: Patterns = (),
+    op_types: Patterns | None = None,
     learned: Patterns = (),
     without_data: bool = False,
     anonymize: bool = False,
@@ -59,17 +61,18 @@ def strip(
     """
     runs_on = choose_device(device) if verify and not dry_run else None
     loaded = load(model, without_data)
-    destination = Destination.of(loaded, output, "stripped", dry_run, inputs)
-    weights_file = _weights_file(weights, destination, loaded)
     member = Member.of(model, Choice(only, keep, op_types, learned))
+    destination = replace(Destination.of(loaded, output, recipe.STRIP, dry_run, inputs), name_data=member.name_data)
+    weights_file = _weights_file(weights, destination, loaded)
     prepared = member.prepare(loaded)
     feeds = member.given(prepared.analysis.graph, inputs, input_shapes)
     tensors = report(Plan(prepared, resolve(), 0, DEFAULT_SLOPE), "stripped")
     weightless.unmark(loaded)
     anonymized = anonymize_model(prepared, member.family.aliases) if anonymize else None
     scrubbed = scrub(loaded.proto)
-    removed = weights_of(finding.stored for finding in prepared.chosen_in_order()) if weights_file else {}
-    weightless.strip(prepared)
+    removed = weights_of(prepared, prepared.chosen_in_order()) if weights_file else {}
+    data_files = list_data_files(prepared.analysis.graph, member.name_data) if member.name_data else {}
+    ledger = weightless.strip(prepared, data_files)
 
     def check(staged: Model, bench: Bench) -> Verification:
         refill = load(staged.path or to_proto(staged))
@@ -83,7 +86,7 @@ def strip(
     with staging(weights_file, destination.source_files) if weights_file and not dry_run else nullcontext() as stage:
         if stage:
             save_safetensors(removed, stage.path, progress)
-        written = destination.deliver(loaded, check, runs_on, False, progress)
+        written = destination.deliver(loaded, ledger, check, runs_on, False, progress)
     return StripResult(
         **written,
         tensors=tensors,

@@ -1,8 +1,7 @@
 """`verify`: check and run a model made by any tool, and audit it against its source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from onnxinit.audit.outputs import outputs_match
 from onnxinit.audit.survivors import Search
@@ -11,7 +10,7 @@ from onnxinit.graph import walks
 from onnxinit.graph.index import index
 from onnxinit.graph.nodes import Graph, Value
 from onnxinit.pipeline.family import Member
-from onnxinit.records import Audit, Timing, Verification, VerifyResult
+from onnxinit.records import Audit, Survivor, Timing, Verification, VerifyResult
 from onnxinit.runtime import outputs as measure
 from onnxinit.runtime.bench import Bench
 from onnxinit.runtime.devices import CPU, Device
@@ -59,7 +58,7 @@ def verify(
     member = Member.of(model)
     feeder = Feeder(graph, member.given(graph, inputs, input_shapes))
     original = Analysis(load(against)) if against is not None else None
-    audit = audit_of(graph, original, member.family.other_files) if original else None
+    audit = audit_of(graph, original, member.survivors) if original else None
     result = VerifyResult(graph.model.path, Verification("skipped"), audit, tolerance=tolerance)
     try:
         result, run, ran_on = _run(result, feeder, original.graph if original else None, runs_on)
@@ -127,15 +126,18 @@ def _survivors(audit: Audit) -> str:
     return f"{len(audit.survivors)} of the source's {audit.learned_tensors} learned tensors survive: {names}"
 
 
-def audit_of(graph: Graph, original: Analysis, beside: Sequence[Path] = ()) -> Audit:
+def search_for(original: Analysis) -> Search:
     """The verdicts may add to what the audit looks for. They excuse nothing."""
-    source, findings = original.graph, original.findings
-    learned = {each.stored for each in findings if each.verdict.learned}
-    search = Search(source, learned)
+    return Search(original.graph, {each.stored for each in original.findings if each.verdict.learned})
+
+
+def audit_of(graph: Graph, original: Analysis, in_files: tuple[Survivor, ...] | None = None) -> Audit:
+    """`in_files` is what a search of the model's whole folder has found."""
+    source, search = original.graph, search_for(original)
     has_no_weights = not search.wanted and any(map(walks.has_weight, source.nodes))
     weightless = bool(source.model.absent_bytes) or has_no_weights
     changes = tuple(_interface_changes(graph, source))
-    survivors = tuple(search.survivors(graph, beside))
+    survivors = tuple(search.survivors(graph, in_files))
     disclosed = tuple(stored.name for stored in search.disclosed)
     return Audit(
         changes,

@@ -48,8 +48,9 @@ def anonymize(prepared: Prepared, aliases: dict[str, str]) -> Anonymized:
     _clear_texts(model)
     _rename_functions(model, names)
     _rename_values(model, names)
-    renamed = index(graph.model).holdings
-    prepared.rekey({old.stored: new.stored.key for old, new in zip(graph.holdings, renamed, strict=True)}, aliases)
+    attributes = {f"{node.name}.{name}" for holding in graph.holdings for node, name in holding.attribute_of}
+    keys = {id(stored.proto): stored.key for stored, *_ in index(graph.model, attributes).holdings}
+    prepared.rekey({stored: keys[id(stored.proto)] for stored, *_ in graph.holdings}, aliases)
     unknown = (node.op for node in graph.nodes if not node.facts.known)
     old_names = {new: str(old) for (_, old), new in names.new.items()}
     return Anonymized(old_names, tuple(dict.fromkeys((*kept, *unknown))))

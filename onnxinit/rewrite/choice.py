@@ -45,12 +45,28 @@ class Globs:
 
 class Choice:
     def __init__(
-        self, only: Patterns = (), keep: Patterns = (), op_types: Patterns = (), learned: Patterns = ()
+        self,
+        only: Patterns | None = None,
+        keep: Patterns = (),
+        op_types: Patterns | None = None,
+        learned: Patterns = (),
     ) -> None:
-        listed = [op_types] if isinstance(op_types, str) else op_types
+        """None means all. An empty list would mean nothing, and is most likely a filter that matched none."""
+        listed = [op_types] if isinstance(op_types, str) else op_types or ()
         words = [word for entry in listed for word in entry.replace(",", " ").split()]
-        self.only, self.keep, self.learned = Globs("--only", only), Globs("--keep", keep), Globs("--learned", learned)
+        self.only, self.keep, self.learned = (
+            Globs("--only", () if only is None else only),
+            Globs("--keep", keep),
+            Globs("--learned", learned),
+        )
         self.op_types = Globs("--op-type", words, re.IGNORECASE)
+        for name, given, globs in (("only", only, self.only), ("op_types", op_types, self.op_types)):
+            if given is not None and not globs:
+                raise OnnxInitError(f"`{name}` ({globs.option}) is empty, so nothing is chosen. Leave it out for all.")
+
+    @property
+    def is_everything(self) -> bool:
+        return not (self.only or self.keep or self.op_types)
 
     def require_used(self, hint: str = "`onnxinit inspect` lists the tensors, each with its layer.") -> None:
         """A real operator that this model happens to lack is no mistake, so `Conv,Gemm` suits any model."""

@@ -1,12 +1,13 @@
 """Swap each Relu for a PRelu with a slope on the channel axis."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import ml_dtypes
 from onnx import TensorProto
 
 from onnxinit.draw.encode import Encoded
+from onnxinit.draw.rules import DEFAULT_SLOPE
 from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph import walks
@@ -66,6 +67,12 @@ def swap_relus(
     return (*reports, *(ReluReport(node.name, False, None, f"it is fused into a {node.op}") for node in fused)), names
 
 
+def why_none_swapped(relus: Sequence[ReluReport]) -> str:
+    if not relus:
+        return "it has no Relu"
+    return f"no Relu can be swapped. {relus[0].name!r} stays because {relus[0].reason}"
+
+
 def _channels(feeder: Feeder, relus: list[Node], declared: Shapes) -> tuple[Shapes, dict[Value, Channels]]:
     """By inference from the inputs if that settles every Relu, else by a run, and only then by what is declared."""
     graph, shapes = feeder.graph, Shapes(feeder.graph, observed={})
@@ -121,7 +128,7 @@ def _obstacle(node: Node, graph: Graph, data_type: int, slope: float, device: De
         return "CUDA has a bfloat16 Relu and no such PRelu"
     if walks.is_half_of_prelu(node):
         return "it is part of a PReLU that is spelled out"
-    return _harm(node, slope) if slope > 0 else None
+    return _harm(node, slope or DEFAULT_SLOPE) if slope >= 0 else None  # Training moves a slope off 0.
 
 
 def _harm(node: Node, slope: float) -> str | None:

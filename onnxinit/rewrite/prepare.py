@@ -2,23 +2,27 @@
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph.nodes import Node, Value
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Role
 from onnxinit.rewrite.choice import Choice
+from onnxinit.rewrite.data_files import note_data_files
 from onnxinit.rewrite.edit import Editor
 from onnxinit.rewrite.forms import find_forms
 from onnxinit.rewrite.placeholders import adopt_fills, adopt_parameter_inputs
 from onnxinit.rewrite.rotary import rebuild_rotary_caches
-from onnxinit.storage import recipe
+from onnxinit.rewrite.selection import Shared, choose
+from onnxinit.storage import ledger, recipe
+from onnxinit.storage.ledger import Ledger, NewLedger
 from onnxinit.storage.model import Model
 from onnxinit.structure import forms
 from onnxinit.structure.codes import Codes
 from onnxinit.structure.forms import PLAIN, Form
-from onnxinit.structure.ties import Tie, find_ties
-from onnxinit.verdicts.findings import Analysis, Finding
+from onnxinit.structure.ties import Identities, Tie, find_ties
+from onnxinit.verdicts.findings import Analysis, Finding, Statements
 from onnxinit.verdicts.policy import Stated
 
 
@@ -34,6 +38,7 @@ class Prepared:
     external: bool  # a stripped model's source had a data file
     forms: dict[str, Form]  # by the key of a chosen tensor
     notes: list[str]
+    said_random: dict[Stored, int | None]  # by the file's recipe, each with the checksum that it then had
     prefix: str = ""  # of each tensor's identity, in a model of several files
     turned: set[str] = field(default_factory=set)  # the identities that another file repeats transposed
 
@@ -55,8 +60,7 @@ class Prepared:
         return (self.form(codes.scales[0]).peak if codes.scales else None) or forms.UNIT_PEAK
 
     def identity(self, stored: Stored) -> Tie:
-        """Tensors with one identity get one draw."""
-        return self.ties.get(stored.key) or Tie(self.prefix + stored.key, False)
+        return Identities(self.ties, self.prefix).of(stored)
 
     def rekey(self, keys: dict[Stored, str], aliases: dict[str, str]) -> None:
         """Go by new keys, so that neither a record nor a draw tells of the old. `aliases` gathers all files' so far."""
@@ -70,12 +74,27 @@ class Prepared:
         for stored, key in keys.items():
             stored.key = key
 
-    def join(self, prefix: str, ties: dict[str, Tie], turned: set[str]) -> None:
-        """Become one of several files. One that was stripped with the others knows its ties already."""
-        self.turned = turned
-        if not self.prefix:
-            self.prefix = prefix
-            self.ties = {key: tie._replace(table=prefix + tie.table) for key, tie in self.ties.items()} | ties
+    def is_random(self, stored: Stored) -> bool:
+        """Whether it came without values, or with those that an earlier command gave it."""
+        if stored.absent:
+            return True
+        return stored in self.said_random and self.said_random[stored] in (None, stored.checksum())
+
+    def ledger(self, random: Container[Stored], overwritten: Container[Stored] = ()) -> NewLedger:
+        """What the output is to say of its tensors."""
+        findings = self.analysis.findings
+        learned = dict.fromkeys(each.stored for each in findings if each.verdict.learned or each in self.chosen)
+        by_record = (each.stored for each in findings if each.verdict.evidence == "exporter")
+        fixed = [stored for stored in by_record if stored not in learned and stored not in overwritten]
+        return NewLedger(
+            random={stored.key: stored.checksum for stored in learned if stored in random},
+            trained=tuple(stored.key for stored in learned if stored not in random),
+            fixed={stored.key: stored.checksum for stored in fixed},
+        )
+
+    def random_once_replaced(self) -> set[Stored]:
+        chosen = {finding.stored for finding in self.chosen}
+        return chosen | {stored for stored in self.said_random if stored not in chosen and self.is_random(stored)}
 
     def form(self, stored: Stored) -> Form:
         return self.forms.get(stored.key, PLAIN)
@@ -105,26 +124,18 @@ class Prepared:
             raise OnnxInitError(f"Cannot replace {names}: {self.refusal(first)}. {way_out}")
 
 
-def prepare(model: Model, choice: Choice, new: Container[str] = (), split: bool = True) -> Prepared:
+def prepare(
+    model: Model, choice: Choice, new: Container[str] = (), split: bool = True, shared: Shared | None = None
+) -> Prepared:
     """`new` names tensors that this command has added, which no choice leaves out.
 
-    Without `split`, readers that disagree about a tensor go on sharing it.
+    Without `split`, readers that disagree about a tensor go on sharing it. `shared` is for one of several files.
     """
-    stripped = recipe.recall(model.proto, recipe.STRIP)
-    blanked, fixed = (set((stripped or {}).get(key, ())) for key in ("blanked", "fixed"))
-
-    def statements(stored: Stored, readers: Iterable[Node]) -> Stated | None:
-        names = [stored.name, *(node.name for node in readers if stored.is_float)] if choice.learned else []
-        if choice.learned.match(names):
-            return Stated(True, "user")
-        if stored.name in new:
-            return Stated(True, "place")
-        if stripped and (stored.absent or stored.key in blanked):
-            return Stated(True, "exporter")
-        return Stated(False, "exporter") if stored.key in fixed else None
+    stripped, listed = recipe.recall(model.proto, recipe.STRIP), ledger.read(model.proto)
+    statements = _statements(choice, new, listed) if listed or choice.learned or new else None
 
     def analyse() -> Analysis:
-        return Analysis(model, statements if stripped or choice.learned or new else None)
+        return Analysis(model, statements, {*listed.random, *listed.trained} if listed else ())
 
     analysis = analyse()
     if adopt_fills(analysis):
@@ -133,21 +144,76 @@ def prepare(model: Model, choice: Choice, new: Container[str] = (), split: bool 
     if inputs := adopt_parameter_inputs(analysis, choice.learned):
         notes.append(f"{len(inputs)} inputs were parameters, and are now stored: {some(inputs)}.")
     analysis = analyse() if notes else analysis
-    chosen = choose(analysis, choice)
+    identities = _identities(analysis, stripped or {}, shared)
+    chosen = choose(analysis, choice, identities, shared)
     requantized = _follow_codes(analysis, chosen, choice)
     touched = {finding.stored for finding in chosen if split}
     if copies := [finding for finding in analysis.findings if finding.copy_at and finding.stored in touched]:
         editor = Editor(analysis.graph)
         copied_from = {editor.split(finding): finding.stored.name for finding in copies}
         analysis = analyse()
-        chosen = choose(analysis, choice, copied_from)
+        identities = _identities(analysis, stripped or {}, shared)
+        chosen = choose(analysis, choice, identities, shared, copied_from)
         requantized = _follow_codes(analysis, chosen, choice)
     chosen |= {finding for finding in analysis.findings if finding.stored.name in new} if new else set()
-    left = stripped or {}
-    ties = _ties(analysis) | {key: Tie(*tie) for key, tie in left.get("ties", {}).items()}
-    found = find_forms(analysis, chosen, requantized, stripped)
-    external, prefix = bool(left.get("external")), left.get("prefix", "")
-    return Prepared(analysis, chosen, requantized, ties, bool(stripped), external, found, notes, prefix)
+    if stripped:
+        note_data_files(analysis.graph, stripped.get("data_files", {}))
+    return Prepared(
+        analysis,
+        chosen,
+        requantized,
+        dict(identities.ties),
+        was_stripped=bool(stripped),
+        external=bool(stripped and stripped.get("external")),
+        forms=find_forms(analysis, chosen, requantized, stripped),
+        notes=notes,
+        said_random=_said_random(analysis, listed),
+        prefix=identities.prefix,
+        turned=shared.turned if shared else set(),
+    )
+
+
+def _statements(choice: Choice, new: Container[str], listed: Ledger | None) -> Statements:
+    """A value that was reset to 0 or 1 looks like a constant, so what an earlier command found is not judged again."""
+    trained = set(listed.trained if listed else ())
+
+    def statement(stored: Stored, readers: Iterable[Node]) -> Stated | None:
+        names = [stored.name, *(node.name for node in readers if stored.is_float)] if choice.learned else []
+        if choice.learned.match(names):
+            return Stated(True, "user")
+        if stored.name in new:
+            return Stated(True, "place")
+        if not listed:
+            return None
+        if stored.key in listed.random or (stored.absent and listed.is_stripped):
+            return Stated(True, "exporter")
+        if stored.key in trained:
+            return Stated(True, None)
+        if stored.key in listed.fixed and not stored.absent and listed.fixed[stored.key] in (None, stored.checksum()):
+            return Stated(False, "exporter")
+        return None
+
+    return statement
+
+
+def _said_random(analysis: Analysis, listed: Ledger | None) -> dict[Stored, int | None]:
+    held = [stored for stored, *_ in analysis.graph.holdings]
+    said = {stored: listed.random[stored.key] for stored in held if listed and stored.key in listed.random}
+    if listed and listed.is_complete:
+        return said
+    for made in recipe.history(analysis.graph.model.proto):  # Releases up to 0.2.0 recorded only what was chosen.
+        choice = Choice(made.get("only"), made.get("keep", ()), made.get("op_type"))
+        said |= {finding.stored: None for finding in choose(analysis, choice, Identities())}
+    return said
+
+
+def _identities(analysis: Analysis, stripped: dict[str, Any], shared: Shared | None) -> Identities:
+    """A file that was stripped with the others knows its ties already."""
+    ties = _ties(analysis) | {key: Tie(*tie) for key, tie in stripped.get("ties", {}).items()}
+    if not shared or stripped.get("prefix"):
+        return Identities(ties, stripped.get("prefix", ""))
+    own = {key: tie._replace(table=shared.prefix + tie.table) for key, tie in ties.items()}
+    return Identities({**own, **shared.ties}, shared.prefix)
 
 
 def _ties(analysis: Analysis) -> dict[str, Tie]:
@@ -156,32 +222,6 @@ def _ties(analysis: Analysis) -> dict[str, Tie]:
         [each.stored for each in learned if each.verdict.role is role] for role in (Role.EMBEDDING, Role.WEIGHT)
     )
     return find_ties(tables, weights)
-
-
-def choose(analysis: Analysis, choice: Choice, copied_from: dict[str, str] | None = None) -> set[Finding]:
-    learned = [finding for finding in analysis.findings if finding.verdict.learned]
-    if not (choice.only or choice.keep or choice.op_types):
-        return {finding for finding in learned if finding.verdict.role is not Role.CODING}
-
-    def names(finding: Finding) -> list[str]:
-        own = [finding.stored.name, (copied_from or {}).get(finding.stored.name, finding.stored.name)]
-        return own + [
-            name for node in (*finding.readers, *finding.layers) for name in (node.name, node.proto.name) if name
-        ]
-
-    def types(finding: Finding) -> list[str]:
-        return [op for node in finding.layers for op in (node.proto.op_type, *node.facts.plain_names)]
-
-    named = {finding for finding in analysis.findings if choice.only.match(names(finding))}
-    layers = {node for finding in named if finding.verdict.role in DRAWN for node in finding.layers}
-    kept = {finding for finding in analysis.findings if choice.keep.match(names(finding))}
-    typed = {finding for finding in analysis.findings if choice.op_types.match(types(finding))}
-    return {
-        finding
-        for finding in learned
-        if finding.verdict.role is not Role.CODING and finding not in kept and (finding in typed or not choice.op_types)
-        if not choice.only or finding in named or (finding.verdict.role is Role.BIAS and layers & {*finding.layers})
-    }
 
 
 def _follow_codes(analysis: Analysis, chosen: set[Finding], choice: Choice) -> list[Codes]:

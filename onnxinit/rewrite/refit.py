@@ -8,21 +8,59 @@ from onnx import TensorProto
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph.nodes import Graph
 from onnxinit.graph.stored import PLAIN_ATTRIBUTES, Stored, is_float
+from onnxinit.rewrite.prepare import Prepared
+from onnxinit.storage.checksums import checksum
 from onnxinit.storage.sources import Source, whole
 from onnxinit.storage.tensors import bits_of, dtype_of, name_of
 from onnxinit.storage.weights import Weight
+from onnxinit.verdicts.findings import Finding
 
 NAMES_LISTED = 10
 
 
-def weights_of(tensors: Iterable[Stored]) -> dict[str, Weight]:
-    """They go on holding the present values, whatever becomes of the tensors."""
-    return {
-        each.key: Weight(each.data_type, each.shape, each.source)
-        if each.source
-        else Weight.of(each.read().reshape(each.shape))
-        for each in tensors
-    }
+def weights_of(prepared: Prepared, findings: Iterable[Finding]) -> dict[str, Weight]:
+    """These readers still return the old values after the tensors are replaced."""
+    weights = {}
+    for stored in (finding.stored for finding in findings):
+        if stored.source:
+            weight = Weight(stored.data_type, stored.shape, stored.source)
+        else:
+            weight = Weight.of(stored.read().reshape(stored.shape))
+        weights[stored.key] = weight._replace(is_random=prepared.is_random(stored))
+    return weights
+
+
+class _Transposed:
+    """A matrix, which is read whole to turn it."""
+
+    def __init__(self, weight: Weight) -> None:
+        self.weight, self.nbytes, self.chunk_bytes = weight, weight.source.nbytes, weight.source.nbytes
+
+    def chunk(self, index: int) -> bytes:
+        matrix = np.frombuffer(whole(self.weight.source), dtype_of(self.weight.data_type))
+        return matrix.reshape(self.weight.shape).T.tobytes()
+
+
+def tied_weights(prepared: Prepared, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """A checkpoint holds a tied weight once. Return it for each copy in the model that is not given itself."""
+    learned = [finding.stored for finding in prepared.chosen_in_order() if finding.stored.size > 1]
+    given = {prepared.identity(stored).table: stored for stored in learned if stored.key in weights}
+    found = {}
+    for stored in (each for each in learned if each.key not in weights):
+        identity = prepared.identity(stored)
+        if not (other := given.get(identity.table)):
+            continue
+        weight = weights[other.key]
+        if identity.transposed != prepared.identity(other).transposed and stored.bits >= 8:
+            weight = weight._replace(shape=weight.shape[::-1], source=_Transposed(weight))
+        if _fits(weight._replace(shape=stored.shape), stored) and other.size == stored.size:
+            found[stored.key] = weight._replace(shape=stored.shape)
+    return found
+
+
+def is_unchanged(stored: Stored, weight: Weight) -> bool:
+    """Whether it is given the very values that it has."""
+    return not stored.absent and weight.data_type == stored.data_type and checksum(weight.source) == stored.checksum()
 
 
 class _Cast:

@@ -1,6 +1,7 @@
 """Remove learned values and mark their tensors as Polygraphy does, or take the marks off again."""
 
 import re
+from dataclasses import replace
 
 from onnx import ModelProto, TensorProto
 
@@ -15,6 +16,7 @@ from onnxinit.rewrite.masks import Masked, mask_depth
 from onnxinit.rewrite.prepare import Prepared
 from onnxinit.rewrite.scales import reset_zero_points
 from onnxinit.storage import recipe
+from onnxinit.storage.ledger import NewLedger
 from onnxinit.storage.load import SPARSE, WEIGHTLESS
 from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
 from onnxinit.storage.sources import InMemory
@@ -26,7 +28,8 @@ _TENSOR_MARK = re.compile(rf" ?{WEIGHTLESS}(/\w*)?$")
 _MODEL_MARK = re.compile(rf"(-?{WEIGHTLESS})+$")
 
 
-def strip(prepared: Prepared) -> None:
+def strip(prepared: Prepared, data_files: dict[str, list[str]]) -> NewLedger:
+    random, emptied = prepared.random_once_replaced(), set[str]()
     model, blanked = prepared.analysis.graph.model, []
     external = prepared.external or bool(model.data_files)
     reset_zero_points(prepared)
@@ -42,6 +45,7 @@ def strip(prepared: Prepared) -> None:
         elif isinstance(stored.proto, TensorProto) and stored.shape and not depth:
             sparse = prepared.form(stored).sparse
             _mark(stored.proto, bool(sparse) and sparse == (2, 4, input_stride(prepared.analysis, finding)))
+            emptied.add(stored.key)
         else:  # An attribute has no place for the mark, and Polygraphy fails on a marked scalar.
             value = 1 if role is Role.CODING else NEUTRAL.get(role, DEFAULT_SLOPE if role is Role.SLOPE else 0)
             neutral = Encoded(Draw(value), stored.size, stored.dtype, stored.bits)
@@ -51,13 +55,13 @@ def strip(prepared: Prepared) -> None:
         if notes(tensor).get(HOME) == DATA_FILE:
             model.assign(tensor, model.source(tensor) or InMemory(tensor.raw_data), "raw_data")
     model.proto.doc_string = "-".join(filter(None, [model.proto.doc_string, WEIGHTLESS]))
-    # Other tools drop the exporter's record, and a refill must keep what that alone has kept.
-    kept = (finding for finding in prepared.analysis.findings if not finding.verdict.learned)
-    fixed = [finding.stored.key for finding in kept if finding.verdict.evidence == "exporter"]
     forms = {key: form.recorded() for key, form in sorted(prepared.forms.items())}
     chosen = {finding.stored.key for finding in prepared.chosen}
     shared = {"ties": {key: tie for key, tie in prepared.ties.items() if key in chosen}, "prefix": prepared.prefix}
-    recipe.record(model.proto, recipe.STRIP, **shared, blanked=blanked, fixed=fixed, external=external, forms=forms)
+    storage: dict[str, object] = {"external": external} | ({"data_files": data_files} if data_files else {})
+    recipe.record(model.proto, recipe.STRIP, **shared, blanked=blanked, **storage, forms=forms)
+    ledger = prepared.ledger(random)
+    return replace(ledger, random={key: checksum for key, checksum in ledger.random.items() if key not in emptied})
 
 
 def is_marked(model: Model) -> bool:

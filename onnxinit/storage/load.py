@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from onnxinit.errors import OnnxInitError
 from onnxinit.storage import paths, text, wire
-from onnxinit.storage.model import DATA_FILE, Model, clear, notes
+from onnxinit.storage.model import DATA_FILE, ORIGIN, Model, clear, notes
 from onnxinit.storage.sources import Absent, FileRange, InMemory, Readable, whole
 from onnxinit.storage.tensors import bits_of, bodies, nbytes_of, sparse_indices, tensors
 from onnxinit.storage.varints import Varints
@@ -55,7 +55,9 @@ def load(given: ModelLike, without_data: bool = False) -> Model:
     for tensor in tensors(walked):
         _require_known_layout(tensor)
         if tensor.data_location == TensorProto.EXTERNAL:
-            model.assign(tensor, _external(model, tensor, locate(notes(tensor).get("location", ""))), DATA_FILE)
+            location = notes(tensor).get("location", "")
+            model.assign(tensor, _external(model, tensor, locate(location)), DATA_FILE)
+            tensor.external_data.add(key=ORIGIN, value=location)
         else:
             _adopt_inline(model, tensor, unclaimed)
     for indices in sparse_indices(walked):

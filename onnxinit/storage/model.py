@@ -16,6 +16,7 @@ from onnxinit.storage.wire import LARGE_BYTES
 
 HOME = "home"  # the payload field that the values go to, or DATA_FILE
 DATA_FILE = "file"
+ORIGIN = "origin"  # the data file that it was in, as the source names it
 EXPLICIT = "explicit"  # present if `data_location` was spelled out, as onnx.load leaves it
 _CLEARED = (*DATA_FIELDS, "external_data")
 
@@ -65,6 +66,8 @@ class Model:
             if home != DATA_FILE:
                 return
         tensor.external_data.add(key=HOME, value=home)
+        if ORIGIN in own:
+            tensor.external_data.add(key=ORIGIN, value=own[ORIGIN])
         if explicit:
             tensor.external_data.add(key=EXPLICIT)
 

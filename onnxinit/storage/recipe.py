@@ -1,15 +1,31 @@
 """What a model's metadata records of the commands that made it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, StringStringEntryProto
 
 from onnxinit import __version__
 from onnxinit.errors import OnnxInitError
 
 FORMAT = 1
 REINIT, PRELU, STRIP, REFIT = "onnxinit.reinit", "onnxinit.prelu", "onnxinit.strip", "onnxinit.refit"
+LEDGER_KEYS = ("random", "trained", "fixed", "checksums")  # in the last entry alone
+
+
+def entries(proto: ModelProto) -> list[StringStringEntryProto]:
+    """Ours, in the order in which the commands ran."""
+    return [entry for entry in proto.metadata_props if entry.key in (REINIT, PRELU, STRIP, REFIT)]
+
+
+@contextmanager
+def reading(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise OnnxInitError(f"The metadata entry {key!r} is damaged. Make the file again from its source.") from error
 
 
 def record(proto: ModelProto, key: str, **recipe: Any) -> None:
@@ -26,11 +42,9 @@ def recall(proto: ModelProto, key: str) -> dict[str, Any] | None:
     text = next((entry.value for entry in proto.metadata_props if entry.key == key), None)
     if text is None:
         return None
-    try:
+    with reading(key):
         recipe: dict[str, Any] = json.loads(text)
         newer = recipe["format"] > FORMAT
-    except (ValueError, KeyError, TypeError) as error:
-        raise OnnxInitError(f"The metadata entry {key!r} is damaged. Make the file again from its source.") from error
     if newer:
         raise OnnxInitError(f"The metadata entry {key!r} has format {recipe['format']}. Upgrade onnxinit to read it.")
     return recipe
@@ -39,7 +53,9 @@ def recall(proto: ModelProto, key: str) -> dict[str, Any] | None:
 def history(proto: ModelProto) -> list[dict[str, Any]]:
     """The runs of `reinit` whose values it still holds, oldest first."""
     last = recall(proto, REINIT)
-    return [*last.pop("earlier", ()), last] if last else []
+    if not last:
+        return []
+    return [*last.get("earlier", ()), {key: last[key] for key in last if key not in ("earlier", *LEDGER_KEYS)}]
 
 
 def is_fresh(proto: ModelProto) -> bool:

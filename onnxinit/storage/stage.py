@@ -5,27 +5,28 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
 
 from onnxinit.errors import OnnxInitError
 from onnxinit.storage import paths
-from onnxinit.storage.load import load
+from onnxinit.storage.earlier import Earlier
 from onnxinit.storage.scratch import scratch_folder
-
-OUR_METADATA = "onnxinit"  # how the key of each entry that we add to a model starts
 
 
 class Stage:
     """The place to write an output, and the name for its data file if it needs one."""
 
-    def __init__(self, path: Path, output: Path, protected: list[Path]) -> None:
+    def __init__(self, path: Path, output: Path, protected: list[Path], earlier: Earlier | None) -> None:
         self.path, self._output, self._protected = path, output, protected
+        self._earlier = earlier
         self.data_name: str | None = None
 
-    def name_data_file(self) -> str:
-        """Take the usual name, or a numbered one if a file that is not ours to replace has it."""
+    def name_data_file(self, origin: str) -> str:
+        """All data goes to one file. It takes the usual name, or a numbered one if that is not ours to replace."""
+        if self.data_name:
+            return self.data_name
         with _locked(self._output):
             ours = self._our_data_files()
             choices = (paths.data_path(self._output, number) for number in count())
@@ -54,33 +55,30 @@ class Stage:
         self.path.replace(self._output)
 
     def _our_data_files(self) -> list[Path]:
-        """Those that the model about to be replaced points at, if we wrote it under this name.
+        """Those that the model about to be replaced points at, if we wrote it under this name and it is still random.
 
-        Any other may hold another model's training: that of a backup, or of a model that was renamed.
+        Any other may hold training that another model needs: a backup, or a model that was renamed.
         """
         output = self._output
         beside = [path for path in output.parent.glob("*.data") if paths.is_data_of(path, output)]
-        pointed_at = load(output).data_files if beside and is_ours(output) else set()
+        if not beside:
+            return []
+        earlier = self._earlier = self._earlier.current() if self._earlier else Earlier(output)
+        pointed_at = earlier.model.data_files if earlier.model and earlier.is_disposable else set()
         used = (path for path in beside if not path.is_symlink() and path.resolve() in pointed_at)
         return [path for path in used if not any(map(path.samefile, self._protected))]
 
 
-def is_ours(path: Path) -> bool:
-    """Whether it is a model that we wrote, and no link to one."""
-    with suppress(OnnxInitError):
-        entries = () if path.is_symlink() else load(path).proto.metadata_props
-        return any(str(entry.key).startswith(OUR_METADATA) for entry in entries)
-    return False
-
-
 @contextmanager
-def staging(output: Path, sources: list[Path], inputs: list[Path] | None = None) -> Iterator[Stage]:
+def staging(
+    output: Path, sources: list[Path], inputs: list[Path] | None = None, earlier: Earlier | None = None
+) -> Iterator[Stage]:
     """What is written at the stage becomes `output` if the block ends well, and is removed otherwise."""
     protected = [*sources, *(inputs or ())]
     paths.require_replaceable(output, protected)
     try:
         with scratch_folder(output.parent) as folder:
-            stage = Stage(folder / output.name, output, protected)
+            stage = Stage(folder / output.name, output, protected, earlier)
             yield stage
             stage.publish(sources)
     except OSError as error:

@@ -24,6 +24,7 @@ LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 METADATA = "__metadata__"
 AS_BYTES = "onnxinit.as_bytes"  # in the metadata: the ONNX type and the shape of each tensor that is saved as U8
+RANDOM = "onnxinit.random"  # and the names of those that were random
 _TYPES = {
     "BOOL": TensorProto.BOOL, "U8": TensorProto.UINT8, "I8": TensorProto.INT8, "U16": TensorProto.UINT16,
     "I16": TensorProto.INT16, "U32": TensorProto.UINT32, "I32": TensorProto.INT32, "U64": TensorProto.UINT64,
@@ -39,6 +40,7 @@ class Weight(NamedTuple):
     data_type: int
     shape: tuple[int, ...]
     source: Source
+    is_random: bool = False  # by the word of the model that it came from
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> "Weight":
@@ -60,7 +62,10 @@ def save_safetensors(weights: Mapping[str, Weight], path: Path, progress: Progre
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": (offset, end)}
         layout.append((offset, weight.source))
         offset = end
-    text = json.dumps(header | ({METADATA: {AS_BYTES: json.dumps(as_bytes)}} if as_bytes else {})).encode()
+    said = {AS_BYTES: as_bytes, RANDOM: [name for name, weight in weights.items() if weight.is_random]}
+    if metadata := {key: json.dumps(value) for key, value in said.items() if value}:
+        header[METADATA] = metadata
+    text = json.dumps(header).encode()
     text += b" " * (-len(text) % LENGTH_BYTES)
     head = InMemory(len(text).to_bytes(LENGTH_BYTES, "little") + text)
     stream({path: [(0, head), *((head.nbytes + start, source) for start, source in layout)]}, progress)
@@ -74,7 +79,8 @@ def read_safetensors(path: Path) -> dict[str, Weight]:
     weights = {}
     try:
         header = json.loads(text)
-        as_bytes = json.loads((header.pop(METADATA, None) or {}).get(AS_BYTES, "{}"))
+        metadata = header.pop(METADATA, None) or {}
+        as_bytes, random = json.loads(metadata.get(AS_BYTES, "{}")), set(json.loads(metadata.get(RANDOM, "[]")))
         for name, entry in header.items():
             data_type, shape = as_bytes.get(name) or (_TYPES[entry["dtype"]], entry["shape"])
             start, end = (LENGTH_BYTES + length + offset for offset in entry["data_offsets"])
@@ -83,10 +89,21 @@ def read_safetensors(path: Path) -> dict[str, Weight]:
             )
             if not is_sized or not LENGTH_BYTES + length <= start <= end <= size:
                 raise ValueError(name)
-            weights[name] = Weight(data_type, tuple(shape), FileRange(path, start, end - start))
+            weights[name] = Weight(data_type, tuple(shape), FileRange(path, start, end - start), name in random)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise OnnxInitError(f"'{path}' is truncated, or no safetensors file of known types. Save it again.") from error
     return weights
+
+
+def read_shard_index(path: Path) -> dict[Path, list[str]]:
+    """Return each shard that a `model.safetensors.index.json` names, with the tensors that it must hold."""
+    shards: dict[Path, list[str]] = {}
+    try:
+        for name, shard in json.loads(path.read_bytes())["weight_map"].items():
+            shards.setdefault(path.parent / shard, []).append(name)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise OnnxInitError(f"'{path}' has no weight_map that names shards. Pass each shard to --from.") from error
+    return shards
 
 
 class _Member:

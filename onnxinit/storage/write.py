@@ -4,7 +4,6 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto
@@ -13,7 +12,7 @@ from onnxinit.cores import MAX_THREADS, usable_cores
 from onnxinit.errors import OnnxInitError
 from onnxinit.storage import paths, text, wire
 from onnxinit.storage.load import MAX_FILE_BYTES
-from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
+from onnxinit.storage.model import DATA_FILE, HOME, ORIGIN, Model, clear, notes
 from onnxinit.storage.sources import FileRange, InMemory, Source, whole
 from onnxinit.storage.tensors import tensors
 from onnxinit.storage.varints import Varints
@@ -25,9 +24,14 @@ PAGE_BYTES = 4096  # the alignment that the ONNX specification advises, so that 
 BATCH_BYTES = 1 << 18
 
 
-def write(model: Model, path: Path, name_data: Callable[[], str], external: bool, progress: Progress | None) -> None:
-    """Write the model. Tensors go where they were, if they fit. `name_data` is asked if a data file is needed."""
-    proto, data_name, is_text = model.copy().proto, cache(name_data), text.text_format(path)
+def write(
+    model: Model, path: Path, name_data: Callable[[str], str], external: bool, progress: Progress | None
+) -> list[str]:
+    """Write the model, and return the names of its data files. Tensors go where they were, if they fit.
+
+    `name_data` gives the name for each data file of the source's, and for "", which stands for none.
+    """
+    proto, is_text = model.copy().proto, text.text_format(path)
     linked = [(tensor, model.source(tensor), own) for tensor in tensors(proto) if (own := notes(tensor))]
     inline_bytes = sum(
         _as_stored(source, own[HOME]).nbytes for _, source, own in linked if source and own[HOME] != DATA_FILE
@@ -35,12 +39,15 @@ def write(model: Model, path: Path, name_data: Callable[[], str], external: bool
     # A link is longer than the tags and lengths that replace it, so this sum errs on the safe side.
     external = external or inline_bytes + proto.ByteSize() > MAX_FILE_BYTES
     inline: list[Source] = []
-    data: Layout = []
+    origins = {own.get(ORIGIN, "") for _, _, own in linked if external or own[HOME] == DATA_FILE}
+    data_names = {origin: name_data(origin) for origin in sorted(origins, key=lambda origin: (not origin, origin))}
+    data = {name: Layout() for name in data_names.values()}
     for tensor, found, own in linked:
         source, home = found or InMemory(tensor.raw_data), own[HOME]
         clear(tensor, own)
         if external or home == DATA_FILE:
-            _point(tensor, data_name(), _append(data, source), source.nbytes)
+            name = data_names[own.get(ORIGIN, "")]
+            _point(tensor, name, _append(data[name], source), source.nbytes)
         else:
             source = _as_stored(source, home)
             tensor.MergeFromString(wire.field(home, whole(source) if is_text else wire.token(len(inline))))
@@ -49,7 +56,8 @@ def write(model: Model, path: Path, name_data: Callable[[], str], external: bool
     pieces = [text.serialize(path, proto)] if is_text else wire.splice(proto.SerializeToString(), inline, _nbytes)
     for piece in pieces:
         layout.append((_end(layout), InMemory(piece) if isinstance(piece, bytes) else piece))
-    stream({path: layout, path.with_name(data_name()): data} if data else {path: layout}, progress)
+    stream({path: layout} | {path.parent / name: part for name, part in data.items()}, progress)
+    return list(data)
 
 
 def _as_stored(source: Source, home: str) -> Source:
@@ -127,6 +135,7 @@ def stream(files: dict[Path, Layout], progress: Progress | None) -> None:
             progress(done, total)
 
     for path, layout in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("xb") as file:
             file.truncate(_end(layout))
         _fill(path, layout, advance)

@@ -1,6 +1,6 @@
 """Find tensors that an exporter stored twice, in one file or in several, the second time perhaps transposed."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,16 @@ MIN_ROUNDED_VALUES = BLOCK_SIDE**2  # So many still tell tensors apart in half p
 class Tie(NamedTuple):
     table: str  # the identity of the tensor whose draw it repeats: its key, after its file's name if there are several
     transposed: bool
+
+
+class Identities(NamedTuple):
+    """Tensors with one identity are one weight: they get one draw, and are kept or replaced together."""
+
+    ties: Mapping[str, Tie] = {}  # by the key of each second copy
+    prefix: str = ""  # of the file's own identities, in a model of several files
+
+    def of(self, stored: Stored) -> Tie:
+        return self.ties.get(stored.key) or Tie(self.prefix + stored.key, False)
 
 
 class Ties:

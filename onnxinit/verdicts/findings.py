@@ -1,7 +1,7 @@
 """Give every stored value of a model its verdict, or one for each group of readers that disagree."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 from onnxinit.constants.short import ALONE, FEW
@@ -61,8 +61,8 @@ class Finding:
 class Analysis:
     """A model's index, and the findings on everything that it stores, in the file's order."""
 
-    def __init__(self, model: Model, statements: Statements | None = None) -> None:
-        self.graph: Graph = index(model)
+    def __init__(self, model: Model, statements: Statements | None = None, listed: Container[str] = ()) -> None:
+        self.graph: Graph = index(model, listed)
         self.shapes, self.quantization = Shapes(self.graph), Quantization(self.graph)
         self.uses = find_uses(self.graph, self.shapes, self.quantization)
         self._policy, self._statements = Policy(self.graph, self.shapes, self.quantization), statements

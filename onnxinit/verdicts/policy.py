@@ -52,10 +52,10 @@ class Verdict(NamedTuple):
 
 
 class Stated(NamedTuple):
-    """What `--learned` or a stripped file says of a value."""
+    """What `--learned` or the file's recipe says of a value."""
 
     learned: bool
-    evidence: Evidence
+    evidence: Evidence | None  # None leaves it to the place and the values to say how sure that is
 
 
 class Policy:
@@ -75,7 +75,7 @@ class Policy:
             role = place.role if is_real or place.role is Role.UNREAD else Role.SETTING
             return Verdict(Role.LABEL if proof is LABELS else role, False, *proof)
         role, refusal = fresh.role_to_fill(stored, use, place.role, codes)
-        evidence = stated.evidence if stated else self._against(stored, use, place)
+        evidence = (stated and stated.evidence) or self._against(stored, use, place)
         return Verdict(role, True, evidence, use.where, layout=place.layout, refusal=refusal)
 
     def _decide(self, stored: Stored, use: Use, place: Place, stated: Stated | None) -> Proof | None:
@@ -83,7 +83,7 @@ class Policy:
         if not stored.size:
             return Proof("place", "empty")
         if stated:
-            return None if stated.learned else Proof(stated.evidence, "fixed when the model was stripped")
+            return None if stated.learned else self._as_before(stored)
         if stored.absent or place.role in (Role.OPAQUE, Role.FEATURES):
             return None
         if stored.is_text or place.role in (Role.VOCABULARY, Role.LABEL):
@@ -95,6 +95,14 @@ class Policy:
         if stored.size > FEW:
             return self.constancy.proof(stored) or self._formula_on_a_word(stored)
         return self._few_numbers(stored, use, place) or self._numbers_from_code(stored, use, place)
+
+    def _as_before(self, stored: Stored) -> Proof:
+        unproven: int | None
+        if stored.size <= FEW:
+            unproven = self.constancy.count_long_numbers(stored)
+        else:
+            unproven = 0 if self.constancy.proof(stored) else self.constancy.leftover(stored)
+        return Proof("exporter", "kept by an earlier command", stored.size if unproven is None else unproven)
 
     def _in_a_parameter_s_place(self, stored: Stored, use: Use, place: Place) -> Proof | None:
         """Parameters start as plain values too, so here the values and the exporter must agree."""

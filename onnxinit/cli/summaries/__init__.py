@@ -5,7 +5,7 @@ from typing import Any
 
 from onnxinit import records
 from onnxinit.cli.summaries import rewrites, runs, signals, tensors
-from onnxinit.cli.summaries.parts import Blocks, listed
+from onnxinit.cli.summaries.parts import Blocks, listed, number_lists
 from onnxinit.cli.text import Line
 
 
@@ -18,9 +18,15 @@ def _folder(result: records.FolderResult[Any], verbose: bool) -> Blocks:
         yield from [""] * bool(position)
         yield Line("Model", str(each.source))
         yield from summarize(each, verbose)
-    yield from [""] * bool(result.copied or result.left_out)
+    yield from [""] * bool(result.copied or result.left_out or result.survivors or result.unsearched)
     yield from listed("Copied", result.copied, True)
     yield from listed("Left out", result.left_out, verbose)
+    if result.anonymized:
+        settings = f", and the keys, numbers and model types in {', '.join(result.copied)}" if result.copied else ""
+        yield Line("Remains", f"the names of the files{settings}")
+    yield from number_lists(result.number_lists)
+    yield from listed("Survivors", [f"{each.name}, in {each.found_in}" for each in result.survivors], verbose)
+    yield from listed("Warning", [f"{name} could not be searched." for name in result.unsearched], verbose)
 
 
 _SUMMARIES: dict[type, Callable[[Any, bool], Blocks]] = {

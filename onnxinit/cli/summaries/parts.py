@@ -18,6 +18,11 @@ def listed(label: str, texts: Sequence[str], verbose: bool) -> Blocks:
         yield Line("" if position else label, text)
 
 
+def number_lists(places: Sequence[str]) -> Blocks:
+    texts = [f"{place} holds a list of numbers, which stays. Remove it if it came from training." for place in places]
+    yield from listed("Warning", texts, True)
+
+
 def by_reason(items: Sequence[tuple[str, str | None]], verbose: bool) -> list[str]:
     if verbose:
         return [f"{name}: {reason}" for name, reason in items]

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from onnxinit import records
-from onnxinit.cli.summaries.parts import Blocks, by_reason, listed, percent, shape_text
+from onnxinit.cli.summaries.parts import Blocks, by_reason, listed, number_lists, percent, shape_text
 from onnxinit.cli.summaries.runs import verification
 from onnxinit.cli.summaries.tensors import assumed, rule_text, tensor_table, totals
 from onnxinit.cli.text import Line, Table, counted
-from onnxinit.storage.paths import data_path
+from onnxinit.storage.paths import data_path, is_data_of
 
 
 def reinit(result: records.ReinitResult, verbose: bool) -> Blocks:
@@ -43,8 +43,9 @@ def reinit(result: records.ReinitResult, verbose: bool) -> Blocks:
         )
     yield from listed("Note", result.notes, True)
     yield from _anonymized(result.anonymized, verbose)
-    if result.scrubbed and (result.scrubbed.removed or verbose):
+    if result.scrubbed.removed or verbose:
         yield from _scrubbed(result.scrubbed)
+    yield from number_lists(result.scrubbed.number_lists)
     yield from _written(result, verbose)
 
 
@@ -52,10 +53,12 @@ def prelu(result: records.PreluResult, verbose: bool) -> Blocks:
     if verbose:
         yield Table(("relu~", "slope"), [(relu.name, shape_text(relu.slope_shape) or "stays") for relu in result.relus])
     yield from _relus(result.relus, verbose)
+    if result.slope_reason:
+        yield Line("Slope", f"{result.slope:g}, since {result.slope_reason}")
     yield from _written(result, verbose)
     if result.verification.zero_slope_change is not None:
         yield Line("Proved", "with slopes of 0 it matches the source")
-    if result.slope:
+    if result.slope and not result.slope_reason:
         moved = max((output.change or 0 for output in result.verification.outputs), default=None)
         effect = "changes the outputs" if moved is None else f"moves the outputs by {percent(moved)}"
         yield Line("Note", f"A slope of {result.slope:g} {effect}. --slope 0 keeps a trained model's function.")
@@ -67,6 +70,7 @@ def strip(result: records.StripResult, verbose: bool) -> Blocks:
     yield from totals(result.tensors, result.learned_remaining)
     yield from assumed(result.tensors)
     yield from _anonymized(result.anonymized, verbose) if result.anonymized else _scrubbed(result.scrubbed)
+    yield from number_lists(result.scrubbed.number_lists)
     if result.weights_file and not result.dry_run:
         yield Line("Weights", f"in {result.weights_file}, which is yours to keep private")
     yield from _written(result, verbose, "a temporary refill ran ")
@@ -76,8 +80,12 @@ def refit(result: records.RefitResult, verbose: bool) -> Blocks:
     yield Line(
         "Refitted", counted(len(result.given), "tensor") + f", {len(result.cast):,} of them cast" * bool(result.cast)
     )
+    yield from listed("Tied", [f"{name}, filled from its other copy" for name in result.tied], verbose)
     yield Line("Not given", counted(len(result.not_given), "learned tensor"))
     yield from listed("", result.not_given, verbose)
+    if result.random:
+        yield Line("Random", f"{counted(len(result.random), 'tensor')} still, so the file stays marked")
+        yield from listed("", result.random, verbose)
     yield from _written(result, verbose)
 
 
@@ -105,7 +113,8 @@ def _scrubbed(scrubbed: records.Scrubbed) -> Blocks:
 
 def _written(result: records.Written, verbose: bool, what: str = "") -> Blocks:
     yield Line("Dry run", f"would write {result.output}") if result.dry_run else Line("Wrote", "", str(result.output))
-    if result.output and result.data_file and result.data_file != (usual := data_path(result.output)):
-        yield Line("Data", f"in {result.data_file.name}, since {usual.name} was not onnxinit's to replace")
+    output, data = result.output, result.data_file
+    if output and data and is_data_of(data, output) and data != (usual := data_path(output)):
+        yield Line("Data", f"in {data.name}, since {usual.name} may hold trained values")
     if not result.dry_run:
         yield from verification(result.verification, verbose, what)

@@ -1,0 +1,129 @@
+"""Search any file that is handed over with a model: a checkpoint, an archive, a model or numbers as text."""
+
+import bz2
+import gzip
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, Generic, TypeVar
+
+import numpy as np
+
+from onnxinit.audit.raw import Needles, chunks_of
+from onnxinit.errors import OnnxInitError
+from onnxinit.graph.index import index
+from onnxinit.graph.stored import Stored
+from onnxinit.records import Survivor
+from onnxinit.storage.load import load
+from onnxinit.storage.text import text_format
+
+Source = TypeVar("Source", bound=Hashable)
+Content = Callable[[], Iterator[bytes]]  # It can be read several times.
+
+CHUNK_BYTES = 1 << 20
+HEAD_BYTES = 4096
+_OPENERS: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_ZIP, _ZLIB = b"PK\x03\x04", (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # The last are Git's loose objects.
+# zstd, 7-Zip, RAR, LZ4, Parquet and Git's packs
+_UNREADABLE = (b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!", b"\x04\x22\x4d\x18", b"PAR1", b"PACK\0")
+_MODEL_AS_TEXT = re.compile(rb"\bir_?version\b", re.IGNORECASE)
+_DECIMAL = re.compile(rb"-?\d+\.\d*(?:[eE][-+]?\d+)?|-?\d[eE]-\d+")
+_WIDER: list[np.dtype[Any]] = [np.dtype(np.float32), np.dtype(np.float16)]  # than one half type or the other
+_ERRORS = (OSError, EOFError, RuntimeError, NotImplementedError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+class FileSearch(Generic[Source]):
+    """Looks for the tensors of several sources at once, and holds only a few bytes of each."""
+
+    def __init__(self) -> None:
+        self._needles = Needles[tuple[Source, str]]()
+        self._half_types: set[np.dtype[Any]] = set()
+        self._found: dict[tuple[Source, str], str | None] = {}  # the first file that has each tensor
+        self.unsearched: list[str] = []
+
+    def add(self, source: Source, wanted: list[Stored]) -> None:
+        for stored in wanted:
+            self._needles.add((source, stored.name), stored, as_in_a_checkpoint=True)
+            self._found[source, stored.name] = None
+            if stored.is_float and stored.bits == 16:
+                self._half_types.add(stored.dtype)
+
+    def survivors(self, source: Source) -> tuple[Survivor, ...]:
+        found = self._found.items()
+        return tuple(Survivor(name, f"the file {file}") for (owner, name), file in found if owner == source and file)
+
+    def scan(self, name: str, path: Path, is_model: bool) -> None:
+        """The tensors of a model that is being verified are compared apart, so of its files only the bytes count."""
+        try:
+            for chunks in [chunks_of(path)] if is_model else self._readings(path):
+                for tensor in self._needles.found_in(chunks):
+                    self._found[tensor] = self._found[tensor] or name
+        except (OnnxInitError, *_ERRORS):
+            self.unsearched.append(name)
+
+    def _readings(self, path: Path) -> Iterator[Iterator[bytes]]:
+        """Yield the file's bytes in each way in which they may hold values."""
+        for content in _contents(path):
+            yield content()
+            head = next(content(), b"")[:HEAD_BYTES]
+            if head.startswith((*_UNREADABLE, *_OPENERS, _ZIP)):
+                raise NotImplementedError("it is compressed in another format, or twice")
+            if b"\0" not in head:
+                yield from (map(partial(_numbers_in, dtype=dtype), content()) for dtype in (np.float32, np.float16))
+            for dtype in self._half_types:  # The export was rounded, and the checkpoint was not.
+                for wide in (each for each in _WIDER if each != dtype):
+                    for shift in range(wide.itemsize):
+                        yield map(partial(_rounded, shift=shift, wide=wide, narrow=dtype), content())
+
+
+def _contents(path: Path) -> Iterator[Content]:
+    """What the file holds, once unpacked."""
+    head = next(chunks_of(path), b"")[:HEAD_BYTES]
+    if head.startswith(_ZIP):
+        with zipfile.ZipFile(path) as archive:
+            yield from (partial(_read, partial(archive.open, member)) for member in archive.infolist())
+    elif opener := next((opener for mark, opener in _OPENERS.items() if head.startswith(mark)), None):
+        yield partial(_read, partial(opener, path))
+    elif head.startswith(_ZLIB) and "objects" in path.parts:
+        yield partial(_inflated, path)
+    else:
+        yield partial(chunks_of, path)
+    if path.suffix.lower() == ".onnx" or (text_format(path) and _MODEL_AS_TEXT.search(head)):
+        yield partial(_values_of_model, path)
+
+
+def _values_of_model(path: Path) -> Iterator[bytes]:
+    """A model may spell them as text, or as a list of varints."""
+    for stored, *_ in index(load(path, without_data=True)).holdings:
+        if stored.size and not stored.absent and not stored.is_text:
+            yield from (slab.tobytes() for slab in stored.slabs())
+
+
+def _read(open_file: Callable[[], IO[bytes]]) -> Iterator[bytes]:
+    with open_file() as file:
+        yield from iter(partial(file.read, CHUNK_BYTES), b"")
+
+
+def _inflated(path: Path) -> Iterator[bytes]:
+    inflater = zlib.decompressobj()
+    for data in chunks_of(path):
+        while data:
+            yield inflater.decompress(data, CHUNK_BYTES)
+            data = inflater.unconsumed_tail
+    yield inflater.flush()
+
+
+@np.errstate(all="ignore")
+def _numbers_in(text: bytes, dtype: type[np.floating[Any]]) -> bytes:
+    """In half precision, numbers that were printed with fewer digits still match."""
+    return np.array(_DECIMAL.findall(text), float).astype(dtype).tobytes()
+
+
+@np.errstate(all="ignore")
+def _rounded(data: bytes, shift: int, wide: np.dtype[Any], narrow: np.dtype[Any]) -> bytes:
+    values = np.frombuffer(data[shift:], wide, max(len(data) - shift, 0) // wide.itemsize)
+    return values.astype(np.float32).astype(narrow).tobytes()

@@ -1,0 +1,91 @@
+"""Take what is private out of a configuration file, and keep what it says of the models true."""
+
+import json
+import posixpath
+import re
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxinit.storage.side_files import entries, is_number_list, read_settings
+
+SHARED = "shared_initializers"  # GenAI's list of tensors, each with its place in a data file
+_ROOT = r"""(?:file://|~?/|[A-Za-z]:[\\/]|\\\\)"""
+_PATH = re.compile(rf"""{_ROOT}.*[^\\/][\\/].*|[A-Za-z]:[\\/].*|~/.*""", re.DOTALL)  # which may hold spaces
+_PATH_IN_TEXT = re.compile(rf"""(?:^|(?<=[\s="'(\[,])){_ROOT}[^\s"',\\/]+[\\/][^\s"',]*""")
+_PATH_KEY = re.compile(r".*(path|file|dir|directory|folder)s?", re.IGNORECASE)
+_TEXT_KEY = re.compile(r".*(template|token|pattern|regex)s?")  # Their slashes are no paths.
+# Loaders pick their code by these, so they are part of the architecture.
+_KINDS = re.compile(
+    r"(model_|rope_|phoneme_|problem_|image_processor_|feature_extractor_)?type|layer_types|(torch_)?dtype"
+    r"|hidden_act(ivation)?|activation(_function)?|processor_class|_class_name"
+)
+_NAME_TABLE = re.compile(r".*(2id|_to_id|_id_map|2idx|_to_idx)|phoneme_map")
+_LABEL_TABLE = re.compile(r"(id2|idx2|id_to_|idx_to_).*")
+
+
+@dataclass(frozen=True)
+class Cleaner:
+    scrubs: bool
+    anonymizes: bool
+    model_names: Container[str]  # of the models' inputs, outputs and tensors, which may look like paths
+    file_names: Mapping[str, str]  # the output's name for each file that is written
+
+    def clean(self, name: str, path: Path) -> Any:
+        """Return the settings that are to be written: JSON's values, or the text of a YAML file."""
+        if path.suffix != ".json":
+            text = path.read_bytes().decode(errors="surrogateescape")
+            return _PATH_IN_TEXT.sub("", text) if self.scrubs else text
+        settings = read_settings(path)
+        if self.anonymizes:
+            return self._anonymous(settings, "", posixpath.dirname(name))
+        return self._scrubbed(settings, "") if self.scrubs else settings
+
+    def _scrubbed(self, value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            kept = (inner for inner in value if not self._is_path(inner, ""))
+            return {inner: self._scrubbed(value[inner], inner) for inner in kept}
+        if isinstance(value, list):
+            return [self._scrubbed(each, key) for each in value]
+        if not isinstance(value, str) or value in self.model_names or _TEXT_KEY.fullmatch(key):
+            return value
+        return "" if self._is_path(value, key) else _PATH_IN_TEXT.sub("", value)
+
+    def _is_path(self, text: str, key: str) -> bool:
+        is_path = _PATH.fullmatch(text) or (_PATH_KEY.fullmatch(key) and re.match(_ROOT, text))
+        return bool(is_path) and text not in self.model_names
+
+    def _anonymous(self, value: Any, key: str, folder: str) -> Any:
+        """Keys, numbers and switches stay. A text stays only if it is known to be needed, and is None otherwise."""
+        if key == SHARED:  # These are mended apart.
+            return value
+        if isinstance(value, dict):
+            return self._anonymous_table(value, key, folder)
+        if isinstance(value, list):
+            cleaned = [self._anonymous(each, key, folder) for each in value]
+            is_lost = any(new is None and old is not None for old, new in zip(value, cleaned, strict=True))
+            return None if is_lost or is_number_list(value) else cleaned
+        if not isinstance(value, str) or _KINDS.fullmatch(key) or value.replace("%d", "0") in self.model_names:
+            return value
+        if written := self.file_names.get(posixpath.normpath(posixpath.join(folder, value))):
+            return posixpath.join(*written.split("/")[folder.count("/") + bool(folder) :])
+        return None
+
+    def _anonymous_table(self, table: dict[str, Any], key: str, folder: str) -> dict[str, Any]:
+        if _LABEL_TABLE.fullmatch(key):
+            return {str(number): f"class{number}" for number in range(len(table))}
+        numbers = sorted(value for value in table.values() if type(value) is int)
+        if _NAME_TABLE.fullmatch(key) or (key and len(table) > 1 and numbers == [*range(len(table))]):
+            ids = [value for value in table.values() if not any(isinstance(each, str) for _, each in entries(value))]
+            return {f"class{value if type(value) is int else at}": value for at, value in enumerate(ids)}
+        cleaned = {inner: self._anonymous(value, inner, folder) for inner, value in table.items()}
+        kept = (inner for inner in table if cleaned[inner] is not None or table[inner] is None)
+        return {inner: cleaned[inner] for inner in kept if not self._is_path(inner, "")}
+
+
+def encode(settings: Any, path: Path) -> bytes:
+    """A file that needed no change keeps its bytes."""
+    if path.suffix != ".json":
+        return str(settings).encode(errors="surrogateescape")
+    return path.read_bytes() if settings == read_settings(path) else json.dumps(settings, indent=2).encode() + b"\n"
