@@ -57,7 +57,7 @@ def legacy(values, frozen=False):
     [
         ("net.freq", (True, "exporter"), (True, "exporter"), (False, "assumed")),
         ("val_9", (True, "exporter"), (True, "exporter"), (False, "assumed")),
-        ("net.lifted_tensor_0", (False, "assumed"), (False, "assumed"), (False, "assumed")),
+        ("net.lifted_tensor_0", (False, "assumed"), (False, "assumed"), (False, "exporter")),
         ("arange", (False, "assumed"), (True, "exporter"), (False, "assumed")),
         ("net.saved", (False, "assumed"), (True, "exporter"), (False, "assumed")),
         ("net.cache", (False, "assumed"), (True, "exporter"), (False, "assumed")),
@@ -116,6 +116,11 @@ def test_the_signature_of_pytorch_2_7_is_read():
 def test_a_signature_that_does_not_parse_is_no_record(signature):
     for values in (SCALAR, CURVE):
         assert row(dynamo(values, "net.freq", signature=signature)) == (False, "assumed")
+
+
+def test_a_lifted_tensor_is_taken_for_a_parameter_only_if_the_graph_lacks_one():
+    complete = SIGNATURE.replace("p_gain: PARAMETER target='net.gain'", "")
+    assert row(dynamo(TABLE, "net.lifted_tensor_0", signature=complete)) == (False, "assumed")
 
 
 def test_a_fold_of_nothing_but_unknown_names_is_no_record():

@@ -69,7 +69,8 @@ def find_sources(graph: Graph) -> dict[Stored, Source]:
 
 def is_module_state(stored: Stored, source: Source | None) -> bool:
     """Whether it is itself a parameter or a saved buffer, and not a size that the exporter folded."""
-    return source in (Source.BUFFER, Source.STATE, Source.PARAMETER) and bool(_ATTRIBUTE_PATH.fullmatch(stored.name))
+    is_saved = source in (Source.BUFFER, Source.STATE, Source.PARAMETER) and "lifted_tensor" not in stored.name
+    return is_saved and bool(_ATTRIBUTE_PATH.fullmatch(stored.name))
 
 
 def _is_legacy_code(holding: Holding, is_pytorch: bool, is_simplified: bool) -> bool:
@@ -84,30 +85,36 @@ def _is_legacy_code(holding: Holding, is_pytorch: bool, is_simplified: bool) -> 
     return bool(_SCOPED_CONSTANT.fullmatch(str(node.proto.name)))
 
 
-def _signature_inputs(signature: str) -> dict[str, Source]:
-    """The source of each input, by its name and by its target. It is empty unless every input parses."""
+def _parse_signature(signature: str) -> list[re.Match[str]]:
+    """Return its inputs, or none unless every one parses."""
     if signature.startswith("ExportGraphSignature(input_specs=["):
         specs = signature.partition("], output_specs=")[0].split("InputSpec(")[1:]
         parsed = [_INPUT_SPEC.fullmatch(spec) for spec in specs]
     else:
         lines = signature.partition("# inputs")[2].partition("# outputs")[0].splitlines()
         parsed = [_INPUT_LINE.fullmatch(line.strip()) for line in lines if line.strip()]
+    return [] if None in parsed else list(filter(None, parsed))
+
+
+def _sources_of_inputs(entries: list[re.Match[str]], present: set[str]) -> dict[str, Source]:
+    """By name and by target. `present` has the names that the graph's values have, or were folded from."""
+    # A lifted tensor is a literal of the forward pass, or a parameter that the model reads through a dict. The
+    # signature then lists that parameter too, and the graph lacks it.
+    parameters = (entry for entry in entries if entry["kind"] == "PARAMETER")
+    lacks_parameters = any(present.isdisjoint(entry.group("name", "target")) for entry in parameters)
     inputs = {}
-    for entry in parsed:
-        if entry is None:
-            return {}
-        inputs[entry["name"]] = inputs[entry["target"] or entry["name"]] = _source_of_input(entry)
+    for entry in entries:
+        kind, target = entry["kind"], entry["target"] or entry["name"]
+        if kind == "PARAMETER":
+            source = Source.PARAMETER
+        elif kind == "BUFFER":
+            source = Source.CODE if entry["persistent"] == "False" else Source.BUFFER
+        elif kind == "CONSTANT_TENSOR" and "lifted_tensor" not in target:
+            source = Source.UNSAVED
+        else:
+            source = Source.STATE if kind == "CONSTANT_TENSOR" and lacks_parameters else Source.UNKNOWN
+        inputs[entry["name"]] = inputs[target] = source
     return inputs
-
-
-def _source_of_input(entry: re.Match[str]) -> Source:
-    if entry["kind"] == "PARAMETER":
-        return Source.PARAMETER
-    if entry["kind"] == "BUFFER":
-        return Source.CODE if entry["persistent"] == "False" else Source.BUFFER
-    # A lifted tensor is a literal of the forward pass, or a parameter that the model reads through a dict.
-    is_attribute = entry["kind"] == "CONSTANT_TENSOR" and "lifted_tensor" not in (entry["target"] or "")
-    return Source.UNSAVED if is_attribute else Source.UNKNOWN
 
 
 def _source_of_fold(names: list[str], inputs: dict[str, Source]) -> Source:
@@ -124,7 +131,7 @@ def _source_of_fold(names: list[str], inputs: dict[str, Source]) -> Source:
 
 
 def _dynamo(proto: ModelProto, signature: str, tensors: list[Holding]) -> dict[Stored, Source]:
-    if not (inputs := _signature_inputs(signature)):
+    if not (entries := _parse_signature(signature)):
         return {}
     folded = {
         info.name: re.findall("'([^']*)'", str(entry.value))
@@ -133,7 +140,8 @@ def _dynamo(proto: ModelProto, signature: str, tensors: list[Holding]) -> dict[S
         for entry in info.metadata_props
         if entry.key == FOLDED_FROM
     }
-    found = {}
+    present = {stored.name for stored, *_ in tensors}.union(*folded.values())
+    found, inputs = {}, _sources_of_inputs(entries, present)
     for stored, *_ in tensors:
         if stored.name in inputs:
             found[stored] = inputs[stored.name]
