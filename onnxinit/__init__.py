@@ -6,7 +6,7 @@ Names are imported when first used, so that the command line's help needs neithe
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from onnxinit.draw.rules import FactorType as FactorType

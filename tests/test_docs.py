@@ -5,6 +5,7 @@ import inspect
 import re
 import shlex
 import shutil
+import tomllib
 import typing
 
 import pytest
@@ -16,7 +17,17 @@ from onnxinit.cli.main import main
 from onnxinit.draw.rules import SCHEMES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXACT = ("Rule", "Redrawn", "Reset", "Kept", "Swapped", "Stripped", "Calibrated", "Survivors")  # on any machine
+EXACT = (
+    "Rule",
+    "Redrawn",
+    "Reset",
+    "Kept",
+    "Swapped",
+    "Slope",
+    "Stripped",
+    "Calibrated",
+    "Survivors",
+)  # on any machine
 
 
 def blocks(page, language):
@@ -79,3 +90,10 @@ def test_links_lead_somewhere(page):
 def test_ci_runs_the_readme_s_test_command():
     command = next(line for block in blocks(PAGES[0], "sh") for line in block.splitlines() if "pytest" in line)
     assert command in (ROOT / ".ci" / "run").read_text()
+
+
+def test_the_install_beside_another_runtime_names_every_other_dependency():
+    command = next(line for block in blocks(PAGES[0], "sh") for line in block.splitlines() if "--no-deps" in line)
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = {re.match(r"[\w-]+", each)[0] for each in listed} - {"onnxruntime", "onnxruntime-gpu"}
+    assert names <= set(re.findall(r"\w+", command))
