@@ -139,3 +139,15 @@ def test_files_of_0_2_0_open_whole(name):
     twice = onnxinit.reinit(onnxinit.reinit(model).model).model
     assert truly_random(twice) == set(LEARNED)
     assert FROM_CODE["positions"].tobytes() in twice.SerializeToString()
+
+
+@pytest.mark.parametrize("name", ["w", "w_converted"])
+def test_a_random_weight_that_another_tool_converted_is_still_random(name):
+    text = "(float[1,8] x) => (float[1,8] y) { c = Cast<to=1>(w)  g = Gemm(x, c, b)  y = Relu(g) }"
+    model = onnxinit.reinit(build(text, w=(8, 8), b=(8,))).model
+    half = numpy_helper.to_array(model.graph.initializer[0]).astype(np.float16)
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(half, name))
+    model.graph.node[0].input[0] = name
+    with pytest.raises(OnnxInitError, match=f"'{name}' would stay random"):
+        onnxinit.refit(model, {"b": noise(8)})
+    assert onnxinit.relu_to_prelu(model).slope == 0  # It may as well have been trained first.

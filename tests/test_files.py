@@ -199,3 +199,13 @@ def test_a_refitted_model_s_data_stays_for_its_backup(tmp_path):
     (tmp_path / "backup.onnx").write_bytes(output.read_bytes())
     assert onnxinit.refit(bare, weights[1], output, external_data=True).data_file.name == "trained.onnx.1.data"
     np.testing.assert_equal([arrays(tmp_path / "backup.onnx"), arrays(output)], weights)
+
+
+@pytest.mark.parametrize("suffix", [".json", ".textproto", ".onnxtxt"])
+def test_an_output_in_a_text_format_is_replaced_only_while_unchanged(tmp_path, suffix):
+    output = tmp_path / f"out{suffix}"
+    for seed in (0, 1):
+        onnxinit.reinit(conv_relu(), output, seed=seed, verify=False)
+    output.write_bytes(output.read_bytes().replace(b"act", b"mine"))
+    with pytest.raises(onnxinit.OnnxInitError, match="trained or edited"):
+        onnxinit.reinit(conv_relu(), output, verify=False)

@@ -148,6 +148,7 @@ EDITS = {
     "one_bit_of_data": (lambda output: flip_last_byte(output / "a.onnx.data"), "a.onnx"),
     "settings": (lambda output: (output / "config.json").write_text('{"hidden": 65}'), "config.json"),
     "vocabulary": (lambda output: flip_last_byte(output / "tokenizer.json"), "tokenizer.json"),
+    "another_model": (lambda output: onnxinit.reinit(output / "sub/b.onnx", output / "c.onnx"), "c.onnx"),
     "hidden_file": (lambda output: (output / ".notes").write_text("mine"), ".notes"),
 }
 
@@ -188,3 +189,7 @@ def test_a_linked_subfolder_is_followed_and_a_loop_is_listed(folder, tmp_path):
     result = onnxinit.reinit_all(folder, verify=False)
     assert_shared(result.output)
     assert not (result.output / "sub").is_symlink() and {"loop", "broken"} <= set(result.left_out)
+
+
+def test_a_shared_weight_that_strip_kept_is_refilled_as_one(folder):
+    assert_shared(onnxinit.reinit_all(onnxinit.strip_all(folder, keep="k").output).output)

@@ -33,7 +33,7 @@ def spoil(monkeypatch, change):
 
     def write(model, *arguments):
         change(model.proto.graph)
-        real(model, *arguments)
+        return real(model, *arguments)
 
     monkeypatch.setattr(deliver, "write", write)
 

@@ -144,3 +144,15 @@ def test_a_formula_that_leaves_a_few_numbers_stays_on_a_record_and_the_audit_cou
     audit = audit_of(index(load(result.model)), Analysis(load(source)))
     assert result.tensors[1].action == "kept" and not audit.survivors
     assert audit.unexplained == result.tensors[1].unproven <= FEW + 1
+
+
+@pytest.mark.parametrize("kind", ["base", "slope"])
+def test_a_formula_of_one_learned_number_is_seldom_kept(kind):
+    def table(number):
+        if kind == "slope":
+            return -abs(tables.DISTANCE) * number / 10
+        return np.sin(np.outer(np.arange(64), tables.frequencies(32, 1e4 * number)))
+
+    numbers = np.random.default_rng(0).uniform(0.5, 2, 100)
+    rows = [onnxinit.inspect(recorded(table(each).astype("f"), "none")).tensors[1] for each in numbers]
+    assert sum(row.action == "kept" for row in rows) <= 3

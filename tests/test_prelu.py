@@ -188,7 +188,7 @@ def test_a_count_that_an_input_can_change_gives_a_shared_slope(nodes, options):
 
 def test_by_default_a_trained_model_keeps_its_function_and_a_fresh_one_starts_at_a_quarter(tmp_path):
     source, feeds = save(conv_relu(), tmp_path / "m.onnx"), {"x": noise(1, 16, 8, 10)}
-    assert "Slope      0, since the model is trained" in cli("relu-to-prelu", source).stdout
+    assert "Slope      0, since the model may be trained" in cli("relu-to-prelu", source).stdout
     np.testing.assert_array_equal(run(onnx.load(tmp_path / "m.prelu.onnx"), feeds), run(conv_relu(), feeds))
     start = onnxinit.reinit(source).output
     assert "Slope      0.25, since the weights are fresh" in cli("relu-to-prelu", start).stdout

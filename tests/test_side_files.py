@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import pickle
 import zipfile
 import zlib
 
@@ -91,6 +92,7 @@ def test_anonymize_leaves_no_label_name_vocabulary_or_subfolder(tmp_path, comman
         "id2label": {"0": "secret", "1": "secret too"},
         "label2id": {"secret": 0, "secret too": 1},
         "speakers": {"secret a": 0, "secret b": 1},
+        "class_weights": {"secret": 2.5},
         "model_type": "bert",
         "hidden_size": 64,
         "decoder": {"filename": "secret run/onnx/model.onnx", "inputs": {"ids": "/net/in/x"}},
@@ -102,6 +104,7 @@ def test_anonymize_leaves_no_label_name_vocabulary_or_subfolder(tmp_path, comman
     assert json.loads((result.output / "config.json").read_bytes()) == {
         "id2label": {"0": "class0", "1": "class1"},
         **{key: {"class0": 0, "class1": 1} for key in ("label2id", "speakers")},
+        "class_weights": {"class0": 2.5},
         "model_type": "bert",
         "hidden_size": 64,
         "decoder": {"filename": "part1/onnx/model.onnx", "inputs": {"ids": "/net/in/x"}},
@@ -154,6 +157,7 @@ def zipped(data):
     return buffer.getvalue()
 
 
+HARMLESS = {"notes.txt": b"x 0.5, 1.25", "._model.onnx": b"\0\5\26\7", "about.json": {"ir_version": 8}}
 LEFT_BEHIND = {
     "config.json": json.dumps({"w": W.round(6).tolist()}).encode(),
     "model.onnx.json": onnx.serialization.registry.get("json").serialize_proto(two_layers()),
@@ -162,6 +166,7 @@ LEFT_BEHIND = {
     "bfloat16.safetensors": W.astype(ml_dtypes.bfloat16).tobytes(),
     "transposed_float16.bin": W.T.astype(np.float16).tobytes(),
     "weights.npz": zipped(W.tobytes()),
+    "utf16.json": json.dumps(W.tolist()).encode("utf-16"),
     "weights.gz": gzip.compress(W.tobytes()),
 }
 
@@ -170,7 +175,7 @@ LEFT_BEHIND = {
 @pytest.mark.parametrize("name", LEFT_BEHIND)
 def test_the_audit_searches_all_that_would_be_handed_over(tmp_path, name, dtype):
     save(two_layers(dtype), tmp_path / "in/model.onnx")
-    output = write(onnxinit.reinit_all(tmp_path / "in", verify=False).output, {"notes.txt": b"0.5, 1.25"})
+    output = write(onnxinit.reinit_all(tmp_path / "in", verify=False).output, HARMLESS)
     onnxinit.verify_all(output, tmp_path / "in", require_fresh=True)
     with pytest.raises(OnnxInitError, match="Not fresh") as caught:
         onnxinit.verify_all(write(output, {name: LEFT_BEHIND[name]}), tmp_path / "in", require_fresh=True)
@@ -186,10 +191,45 @@ def test_the_audit_looks_for_the_parts_that_were_not_handed_over_too(tmp_path):
     assert "w, in the file encoder.data" in done.stdout
 
 
-@pytest.mark.parametrize("content", [b"\x28\xb5\x2f\xfd...", zipped(zipped(b"")), gzip.compress(bytes(9999))[:20]])
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\x28\xb5\x2f\xfd...",
+        zipped(zipped(b"")),
+        gzip.compress(bytes(9999))[:20],
+        pickle.dumps(W.tolist(), 2),
+        LEFT_BEHIND["model.onnx.json"],
+    ],
+    ids=["zstd", "twice", "cut", "pickle", "misnamed_model"],
+)
 def test_a_file_that_cannot_be_searched_does_not_pass(tmp_path, content):
     source = folder_with(tmp_path, {})
     output = write(onnxinit.reinit_all(source, verify=False).output, {"backup": content})
     assert onnxinit.verify_all(output, source).unsearched == ("backup",)
     with pytest.raises(OnnxInitError, match="Cannot search 'backup'"):
         onnxinit.verify_all(output, source, require_fresh=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.yaml", rb'out: "C:\\Users\\A falcon\\falcon project\\x"'),
+        ("config.yaml", "at: /srv/my files/falcon one/a.csv\r\n".encode("utf-16")),
+        ("config.json", {"from": "ckpt:/srv/falcon/a.pt"}),
+        ("special_tokens_map.json", {"tokenizer_file": "/srv/falcon/t.json"}),
+    ],
+)
+def test_a_path_goes_however_it_is_spelled(tmp_path, name, content):
+    output = onnxinit.reinit_all(folder_with(tmp_path, {name: content}), verify=False).output
+    assert b"falcon" not in (output / name).read_bytes().replace(b"\0", b"")
+
+
+def test_a_list_of_numbers_in_yaml_is_named(tmp_path):
+    lines = "".join(f"- {value}\n" for value in 100 * noise(12))
+    source = folder_with(tmp_path, {"config.yaml": f"rate: 0.1\nmean:\n{lines}".encode()})
+    assert onnxinit.reinit_all(source, verify=False).number_lists == ("a setting in config.yaml",)
+
+
+def test_an_output_inside_its_source_is_not_taken_for_a_part_of_it(tmp_path):
+    source = folder_with(tmp_path, {})
+    assert not onnxinit.verify_all(onnxinit.reinit_all(source, source / "out").output, source).survivors

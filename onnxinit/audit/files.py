@@ -1,6 +1,7 @@
 """Search any file that is handed over with a model: a checkpoint, an archive, a model or numbers as text."""
 
 import bz2
+import codecs
 import gzip
 import lzma
 import re
@@ -19,7 +20,7 @@ from onnxinit.graph.index import index
 from onnxinit.graph.stored import Stored
 from onnxinit.records import Survivor
 from onnxinit.storage.load import load
-from onnxinit.storage.text import text_format
+from onnxinit.storage.text import BINARY_START, text_format
 
 Source = TypeVar("Source", bound=Hashable)
 Content = Callable[[], Iterator[bytes]]  # It can be read several times.
@@ -27,10 +28,13 @@ Content = Callable[[], Iterator[bytes]]  # It can be read several times.
 CHUNK_BYTES = 1 << 20
 HEAD_BYTES = 4096
 _OPENERS: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
-_ZIP, _ZLIB = b"PK\x03\x04", (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")  # The last are Git's loose objects.
-# zstd, 7-Zip, RAR, LZ4, Parquet and Git's packs
-_UNREADABLE = (b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!", b"\x04\x22\x4d\x18", b"PAR1", b"PACK\0")
-_MODEL_AS_TEXT = re.compile(rb"\bir_?version\b", re.IGNORECASE)
+_ZIP = b"PK\x03\x04"
+# zstd, 7-Zip, RAR, LZ4, Parquet, Git's packs, pickles and tar. The last two may encode or compress what they hold.
+_UNREADABLE = re.compile(
+    rb'\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|\x04"M\x18|PAR1|PACK\0|\x80[\x02-\x05][\x95(\]}c]|.{257}ustar', re.DOTALL
+)
+_MODEL_AS_TEXT = re.compile(rb'\A[^\0]{0,200}\bir_?version"?\s*:[^\0]*\b(graph|opset_?import)\b', re.IGNORECASE)
+_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _DECIMAL = re.compile(rb"-?\d+\.\d*(?:[eE][-+]?\d+)?|-?\d[eE]-\d+")
 _WIDER: list[np.dtype[Any]] = [np.dtype(np.float32), np.dtype(np.float16)]  # than one half type or the other
 _ERRORS = (OSError, EOFError, RuntimeError, NotImplementedError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
@@ -70,9 +74,10 @@ class FileSearch(Generic[Source]):
         for content in _contents(path):
             yield content()
             head = next(content(), b"")[:HEAD_BYTES]
-            if head.startswith((*_UNREADABLE, *_OPENERS, _ZIP)):
-                raise NotImplementedError("it is compressed in another format, or twice")
-            if b"\0" not in head:
+            is_other_model = _MODEL_AS_TEXT.match(head) and not _is_model(path, head)
+            if is_other_model or head.startswith((*_OPENERS, _ZIP)) or _UNREADABLE.match(head):
+                raise NotImplementedError("it is in another format, or packed twice")
+            if b"\0" not in head or head.startswith(_UTF16):
                 yield from (map(partial(_numbers_in, dtype=dtype), content()) for dtype in (np.float32, np.float16))
             for dtype in self._half_types:  # The export was rounded, and the checkpoint was not.
                 for wide in (each for each in _WIDER if each != dtype):
@@ -88,12 +93,26 @@ def _contents(path: Path) -> Iterator[Content]:
             yield from (partial(_read, partial(archive.open, member)) for member in archive.infolist())
     elif opener := next((opener for mark, opener in _OPENERS.items() if head.startswith(mark)), None):
         yield partial(_read, partial(opener, path))
-    elif head.startswith(_ZLIB) and "objects" in path.parts:
+    elif _is_zlib(head):
         yield partial(_inflated, path)
     else:
         yield partial(chunks_of, path)
-    if path.suffix.lower() == ".onnx" or (text_format(path) and _MODEL_AS_TEXT.search(head)):
+    if _is_model(path, head):
         yield partial(_values_of_model, path)
+
+
+def _is_model(path: Path, head: bytes) -> bool:
+    if path.suffix.lower() == ".onnx":
+        return head.startswith(BINARY_START)
+    return bool(text_format(path) and _MODEL_AS_TEXT.match(head))
+
+
+def _is_zlib(head: bytes) -> bool:
+    """As Git's loose objects and joblib's files are. Its header is too short to tell by."""
+    try:
+        return bool(zlib.decompressobj().decompress(head, HEAD_BYTES))
+    except zlib.error:
+        return False
 
 
 def _values_of_model(path: Path) -> Iterator[bytes]:
@@ -119,8 +138,8 @@ def _inflated(path: Path) -> Iterator[bytes]:
 
 @np.errstate(all="ignore")
 def _numbers_in(text: bytes, dtype: type[np.floating[Any]]) -> bytes:
-    """In half precision, numbers that were printed with fewer digits still match."""
-    return np.array(_DECIMAL.findall(text), float).astype(dtype).tobytes()
+    """In half precision, numbers that were printed with fewer digits still match. UTF-16 has a zero after each."""
+    return np.array(_DECIMAL.findall(text.replace(b"\0", b"")), float).astype(dtype).tobytes()
 
 
 @np.errstate(all="ignore")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnxinit.constants.short import SINGLE_EPS, SUPPORTED, Array, is_short
+from onnxinit.constants.short import ALONE, SINGLE_EPS, SUPPORTED, Array, is_short
 
 MIN_RUN = 3  # Any two numbers are a progression.
 MAX_RUNS = 3  # Long-context rotary frequencies have one run as it was, a blend, and one run divided by a factor.
@@ -19,18 +19,21 @@ MAX_PEAK = 64
 MAX_ERROR = 0.25  # of a run's step. Where rounding is coarser, any slow drift would fit.
 
 
-def is_progression(values: Array, error: Array) -> bool:
-    """Whether it is a few runs, each arithmetic or geometric with a short start and a short step."""
+def is_progression(values: Array, error: Array, full_length: int = 0) -> bool:
+    """Whether it is a few runs, each arithmetic or geometric with a short start and a short step.
+
+    `full_length` is that of the whole progression, if its last values are missing.
+    """
     error = error + COMPUTED * abs(values)
-    head = _run_length(values, error, 0)
+    head = _run_length(values, error, full_length - 1)
     if not head or head == len(values):
         return bool(head)
     tail = _run_length(values[head:][::-1], error[head:][::-1], len(values) - 1, backward=True)
     return bool(tail) and _is_blend(values[head - 1 : len(values) - tail + 1], error[head - 1 : len(values) - tail + 1])
 
 
-def _run_length(values: Array, error: Array, first: int, backward: bool = False) -> int:
-    """Return the length of the leading run, or 0. `first` is the place of its first value in the whole vector."""
+def _run_length(values: Array, error: Array, last: int, backward: bool = False) -> int:
+    """Return the length of the leading run, or 0. `last` is the place of the whole vector's last value, if known."""
     for geometric in (True, False):
         line, slack = (np.log(values / values[0]), error / abs(values)) if geometric else (values - values[0], error)
         # Each value allows a range of steps. The run lasts for as long as those ranges overlap.
@@ -40,21 +43,21 @@ def _run_length(values: Array, error: Array, first: int, backward: bool = False)
         length = 1 + int(np.count_nonzero(low <= high))
         if length < MIN_RUN:
             continue
-        step = line[length - 1] / (length - 1)
-        doubt = slack[length - 2] / (length - 1)
-        places = np.array([0, length - 1, first if backward else -1, 1])
+        step, doubt = (high[length - 2] + low[length - 2]) / 2, (high[length - 2] - low[length - 2]) / 2
+        places = np.array([0, length - 1, last if backward else -1, 1])
         ends = values[0] * np.exp(step * places) if geometric else values[0] + step * places
         ends_error = (error[0] / abs(values[0]) + doubt * abs(places)) * abs(ends) if geometric else error.max()
         is_plain = doubt < MAX_ERROR * abs(step) and is_short(ends, ends_error, SUPPORTED).any()
-        if is_plain and _is_short_step(step, doubt, geometric, max(length, first + 1), len(values)):
+        if is_plain and _is_short_step(step, doubt, geometric, length, last + 1, len(values)):
             return length
     return 0
 
 
 def _is_short_step(step: float, doubt: float, geometric: bool, *lengths: int) -> bool:
     """People write the step itself, or the span or base that some number of steps make."""
-    counts = np.array([1, *(length * times - less for length in lengths for times in (1, 2) for less in (0, 1))])
-    if is_short(step * counts, doubt * counts, SUPPORTED).any():
+    counts = np.array([1, *{size * times - less for size in lengths if size for times in (1, 2) for less in (0, 1)}])
+    odds = ALONE / len(counts)  # Each count is another chance for a learned step to pass.
+    if is_short(step * counts, doubt * counts, odds).any():
         return True
     bases = np.exp(np.concatenate([-abs(step) * counts, abs(step) * counts]))
     # The slowest of a table's frequencies cannot be told, so a round base may lie any number of steps further.
@@ -62,7 +65,7 @@ def _is_short_step(step: float, doubt: float, geometric: bool, *lengths: int) ->
     further = further[abs(step) * further < math.log(MAX_BASE)]
     if geometric and is_short(round_bases := np.exp(abs(step) * further), round_bases * doubt * further, 0).any():
         return True
-    return geometric and bool(is_short(bases, bases * doubt * np.tile(counts, 2), SUPPORTED, SHAPE_DIGITS).any())
+    return geometric and bool(is_short(bases, bases * doubt * np.tile(counts, 2), odds, SHAPE_DIGITS).any())
 
 
 def _is_blend(values: Array, error: Array) -> bool:

@@ -60,7 +60,8 @@ class Fit(NamedTuple):
         ladder, errors = self.frequencies, self.frequency_errors
         if len(ladder) < MIN_RUN:
             return len(ladder) > 0 and bool(is_short(ladder, errors, ALONE).all())
-        return any(is_progression(ladder / unit, errors / unit) for unit in (1, math.pi))
+        count = len(self.amplitudes) // 2  # of the frequencies, or half of it, with those too slow to tell
+        return any(is_progression(ladder / unit, errors / unit, count) for unit in (1, math.pi))
 
 
 def is_wave_table(matrix: Array, precision: Precision) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, TensorProto, numpy_helper
 
-from onnxinit.storage.checksums import checksum
+from onnxinit.storage.checksums import tensor_checksum
 from onnxinit.storage.model import Model
 from onnxinit.storage.sources import Absent, InMemory, Readable, Source, whole
 from onnxinit.storage.tensors import bits_of, dtype_of
@@ -93,11 +93,13 @@ class Stored:
 
     def checksum(self) -> int:
         if isinstance(self.proto, TensorProto) and (source := self.model.source(self.proto)):
-            return checksum(source)
+            return tensor_checksum(self.data_type, source)
         values = self.read()
         if self.is_text:
-            return checksum(InMemory(repr(values.tolist()).encode()))
-        return checksum(InMemory(values.tobytes() if self.bits >= 8 else numpy_helper.from_array(values).raw_data))
+            data = repr(values.tolist()).encode()
+        else:
+            data = values.tobytes() if self.bits >= 8 else numpy_helper.from_array(values).raw_data
+        return tensor_checksum(self.data_type, InMemory(data))
 
     def snapshot(self) -> "Stored":
         """Return one that goes on reading the present values after this one is assigned."""

@@ -91,7 +91,7 @@ class Destination:
         sum_while_writing(model)
         with self._staging(self.output) as (path, name_data):
             data_names = write(model, path, name_data, external, progress)
-            seal.complete_file(path)
+            seal.complete_file(path, [path.parent / name for name in data_names])
             verification = checked(lambda: load(path))
         data_file = self.output.parent / data_names[0] if data_names else None
         return fields | {"verification": verification, "data_file": data_file}

@@ -64,7 +64,8 @@ def verify_all(models: Models, against: Models | None = None, **options: Any) ->
 
     Example: `onnxinit.verify_all("fresh", against="trained", require_fresh=True)`
     """
-    folder, trained = Folder.of(models), Folder.of(against) if against is not None else None
+    folder = Folder.of(models)
+    trained = Folder.of(against, output=folder.root) if against is not None else None
     sources = _namesakes(folder, trained) if trained else {}
     found, unsearched = _search(folder, trained) if trained else ({}, ())
     elsewhere = tuple(each for path in found if path not in sources.values() for each in found[path])

@@ -11,7 +11,7 @@ from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.records import PreluResult, Verification
 from onnxinit.rewrite.choice import Choice, Patterns
 from onnxinit.rewrite.prelu import chosen_relus, swap_relus, why_none_swapped
-from onnxinit.rewrite.prepare import Prepared, prepare
+from onnxinit.rewrite.prepare import CONVERTED, Prepared, prepare
 from onnxinit.runtime import outputs as measure
 from onnxinit.runtime.bench import Bench, Runner
 from onnxinit.runtime.devices import CPU
@@ -83,7 +83,8 @@ def relu_to_prelu(
 
 
 def _has_only_random_weights(prepared: Prepared, random: set[Stored]) -> bool:
-    """A constant that the user saved with --keep does not make a model trained."""
+    """A constant that the user saved with --keep does not make a model trained. In doubt, it is trained."""
+    random = {stored for stored in random if prepared.said_random[stored] != CONVERTED}
     learned = (each for each in prepared.analysis.findings if each.verdict.learned and each.verdict.role in DRAWN)
     return bool(random) and all(each.stored in random or each.verdict.evidence == "assumed" for each in learned)
 
@@ -91,7 +92,7 @@ def _has_only_random_weights(prepared: Prepared, random: set[Stored]) -> bool:
 def _default_slope(is_fresh: bool) -> tuple[float, str]:
     if is_fresh:
         return DEFAULT_SLOPE, "the weights are fresh, and He et al. start training there"
-    return 0.0, "the model is trained, and this keeps its function"
+    return 0.0, "the model may be trained, and this keeps its function"
 
 
 def _with_slopes(ledger: NewLedger, model: Model, slopes: list[str], is_fresh: bool) -> NewLedger:

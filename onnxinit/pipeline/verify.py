@@ -114,7 +114,9 @@ def _run(
 
 def _require_freshness(audit: Audit) -> None:
     if audit.survivors:
-        raise OnnxInitError(f"Not fresh: {_survivors(audit)}. Run `onnxinit reinit` on it.")
+        raise OnnxInitError(
+            f"Not fresh: {_survivors(audit)}. Run `onnxinit reinit` on the model, or remove the file that has them."
+        )
     if audit.weightless:
         raise OnnxInitError("The source has no weights to look for. Pass the trained model to --against.")
     if audit.outputs_match:

@@ -16,6 +16,7 @@ from onnxinit.rewrite.placeholders import adopt_fills, adopt_parameter_inputs
 from onnxinit.rewrite.rotary import rebuild_rotary_caches
 from onnxinit.rewrite.selection import Shared, choose
 from onnxinit.storage import ledger, recipe
+from onnxinit.storage.checksums import type_in
 from onnxinit.storage.ledger import Ledger, NewLedger
 from onnxinit.storage.model import Model
 from onnxinit.structure import forms
@@ -24,6 +25,9 @@ from onnxinit.structure.forms import PLAIN, Form
 from onnxinit.structure.ties import Identities, Tie, find_ties
 from onnxinit.verdicts.findings import Analysis, Finding, Statements
 from onnxinit.verdicts.policy import Stated
+
+# The checksum of a random tensor that another tool has converted. Nothing shows whether it was trained first.
+CONVERTED = -1
 
 
 @dataclass
@@ -75,10 +79,10 @@ class Prepared:
             stored.key = key
 
     def is_random(self, stored: Stored) -> bool:
-        """Whether it came without values, or with those that an earlier command gave it."""
+        """Whether it came without values, or with those that an earlier command gave it, perhaps converted."""
         if stored.absent:
             return True
-        return stored in self.said_random and self.said_random[stored] in (None, stored.checksum())
+        return stored in self.said_random and self.said_random[stored] in (None, CONVERTED, stored.checksum())
 
     def ledger(self, random: Container[Stored], overwritten: Container[Stored] = ()) -> NewLedger:
         """What the output is to say of its tensors."""
@@ -197,13 +201,21 @@ def _statements(choice: Choice, new: Container[str], listed: Ledger | None) -> S
 
 
 def _said_random(analysis: Analysis, listed: Ledger | None) -> dict[Stored, int | None]:
-    held = [stored for stored, *_ in analysis.graph.holdings]
-    said = {stored: listed.random[stored.key] for stored in held if listed and stored.key in listed.random}
-    if listed and listed.is_complete:
+    held = {stored.key: stored for stored, *_ in analysis.graph.holdings}
+    said: dict[Stored, int | None] = {}
+    for key, checksum in listed.random.items() if listed else ():
+        if stored := held.get(key):
+            said[stored] = checksum if checksum is None or type_in(checksum) == stored.data_type else CONVERTED
+    has_list = listed is not None and listed.is_complete
+    if listed and has_list and held.keys() >= listed.random.keys():
         return said
-    for made in recipe.history(analysis.graph.model.proto):  # Releases up to 0.2.0 recorded only what was chosen.
+    # Releases up to 0.2.0 recorded only what was chosen, and a quantizer gives the tensors new names.
+    trained = set(listed.trained if listed else ())
+    for made in recipe.history(analysis.graph.model.proto):
         choice = Choice(made.get("only"), made.get("keep", ()), made.get("op_type"))
-        said |= {finding.stored: None for finding in choose(analysis, choice, Identities())}
+        for finding in choose(analysis, choice, Identities()):
+            if finding.stored.key not in trained:
+                said.setdefault(finding.stored, CONVERTED if has_list else None)
     return said
 
 

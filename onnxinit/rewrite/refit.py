@@ -9,7 +9,7 @@ from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph.nodes import Graph
 from onnxinit.graph.stored import PLAIN_ATTRIBUTES, Stored, is_float
 from onnxinit.rewrite.prepare import Prepared
-from onnxinit.storage.checksums import checksum
+from onnxinit.storage.checksums import tensor_checksum
 from onnxinit.storage.sources import Source, whole
 from onnxinit.storage.tensors import bits_of, dtype_of, name_of
 from onnxinit.storage.weights import Weight
@@ -60,7 +60,7 @@ def tied_weights(prepared: Prepared, weights: Mapping[str, Weight]) -> dict[str,
 
 def is_unchanged(stored: Stored, weight: Weight) -> bool:
     """Whether it is given the very values that it has."""
-    return not stored.absent and weight.data_type == stored.data_type and checksum(weight.source) == stored.checksum()
+    return not stored.absent and tensor_checksum(weight.data_type, weight.source) == stored.checksum()
 
 
 class _Cast:

@@ -56,8 +56,8 @@ def strip(prepared: Prepared, data_files: dict[str, list[str]]) -> NewLedger:
             model.assign(tensor, model.source(tensor) or InMemory(tensor.raw_data), "raw_data")
     model.proto.doc_string = "-".join(filter(None, [model.proto.doc_string, WEIGHTLESS]))
     forms = {key: form.recorded() for key, form in sorted(prepared.forms.items())}
-    chosen = {finding.stored.key for finding in prepared.chosen}
-    shared = {"ties": {key: tie for key, tie in prepared.ties.items() if key in chosen}, "prefix": prepared.prefix}
+    learned = {finding.stored.key for finding in prepared.analysis.findings if finding.verdict.learned}
+    shared = {"ties": {key: tie for key, tie in prepared.ties.items() if key in learned}, "prefix": prepared.prefix}
     storage: dict[str, object] = {"external": external} | ({"data_files": data_files} if data_files else {})
     recipe.record(model.proto, recipe.STRIP, **shared, blanked=blanked, **storage, forms=forms)
     ledger = prepared.ledger(random)

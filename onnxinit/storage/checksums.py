@@ -1,17 +1,20 @@
 """Checksums that tell whether values have changed. They cost little beside writing, and resist no forger."""
 
 import zlib
+from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from onnxinit.storage.model import Model, clear
-from onnxinit.storage.sources import Absent, InMemory, Source
+from onnxinit.storage.sources import Absent, FileRange, InMemory, Source
 from onnxinit.storage.tensors import nbytes_of, tensors
 from onnxinit.storage.varints import Varints
 from onnxinit.storage.wire import LARGE_BYTES
 
 WORD_BYTES = 8
+VALUE_BITS = 24  # of a tensor's checksum. The 8 above them are its type.
 
 
 class Summed:
@@ -51,6 +54,20 @@ def checksum(source: Source) -> int:
     """32 bits, from the sum of its words."""
     total = (source if isinstance(source, Summed) else Summed(source)).total()
     return zlib.crc32(total.to_bytes(WORD_BYTES, "little"))
+
+
+def tensor_checksum(data_type: int, source: Source) -> int:
+    return data_type << VALUE_BITS | checksum(source) % (1 << VALUE_BITS)
+
+
+def type_in(recorded: int) -> int:
+    return recorded >> VALUE_BITS
+
+
+def text_checksum(text: bytes, data_files: Iterable[Path]) -> int:
+    """Of a model in a text format, which does not give back every field."""
+    sums = sorted(checksum(FileRange(path, 0, path.stat().st_size)) for path in data_files)
+    return zlib.crc32(repr(sums).encode(), zlib.crc32(text))
 
 
 def model_checksum(model: Model) -> int:

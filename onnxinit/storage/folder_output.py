@@ -16,7 +16,7 @@ from onnxinit.storage import paths, side_files
 from onnxinit.storage.earlier import Earlier
 from onnxinit.storage.folders import Folder
 from onnxinit.storage.scratch import scratch_folder
-from onnxinit.storage.settings import SHARED, Cleaner, encode
+from onnxinit.storage.settings import SHARED, Cleaner, encode, number_lists
 from onnxinit.storage.shared_initializers import mend_shared_initializers
 from onnxinit.storage.stage import restrict
 
@@ -101,14 +101,13 @@ class FolderOutput:
         cleaner = self._cleaner(self._scrub, self._anonymize)
         for name in self.side_files:
             source, target = self.source.side_files[name], staged / self.names[name]
-            if side_files.is_vocabulary(name):
+            if side_files.is_copied_as_it_is(name):
                 shutil.copyfile(source, target)
             else:
                 settings = cleaner.clean(name, source)
                 mend_shared_initializers(settings, staged, self.names[name], old_names)
                 target.write_bytes(encode(settings, source))
-                lists = (key for key, value in side_files.entries(settings) if side_files.is_number_list(value))
-                self.number_lists += [f"{key} in {self.names[name]}" for key in dict.fromkeys(lists)]
+                self.number_lists += [f"{key} in {self.names[name]}" for key in number_lists(settings)]
             restrict(target, [source])
 
     def _cleaner(self, scrub: bool, anonymize: bool) -> Cleaner:
@@ -138,7 +137,9 @@ class FolderOutput:
         if any(path.resolve().is_relative_to(output.resolve()) for path in sources):
             raise OnnxInitError(f"Writing '{output}' would replace the source. Pass another folder to -o.")
         held = [path for path in sorted(output.rglob("*")) if path.is_symlink() or not path.is_dir()]
-        models = [self._earlier_at(path) for path in held if path.suffix.lower() == ".onnx"]
+        names = (output_names(self.source, anonymize) for anonymize in (False, True))
+        ours = {output / each[model] for each in names for model in self.source.models}
+        models = [self._earlier_at(path) for path in held if path in ours]
         disposable = {
             path.resolve() for each in models if each.model and each.is_disposable for path in each.model.files
         }
@@ -164,7 +165,7 @@ class FolderOutput:
                 continue
             if filecmp.cmp(source, copy, shallow=False):
                 return True
-            if not side_files.is_vocabulary(name):
+            if not side_files.is_copied_as_it_is(name):
                 found = _without_places(self._cleaner(False, False).clean(name, copy))
                 cleaners = (self._cleaner(*options) for options in ((True, False), (True, True), (False, False)))
                 if any(found == _without_places(cleaner.clean(name, source)) for cleaner in cleaners):

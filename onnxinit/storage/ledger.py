@@ -14,8 +14,9 @@ from typing import Any
 from onnx import ModelProto, StringStringEntryProto
 
 from onnxinit.storage import recipe
-from onnxinit.storage.checksums import model_checksum
+from onnxinit.storage.checksums import model_checksum, text_checksum
 from onnxinit.storage.model import Model
+from onnxinit.storage.text import text_format
 
 DIGITS = 8  # hexadecimal, of each checksum
 PREFIX, UNSET = "sum:", "?"
@@ -73,19 +74,20 @@ class Seal:
             _update(last, {"random": [*ledger.random], "trained": ledger.trained, "fixed": [*ledger.fixed]})
         _update(last, {"checksums": self._blank})
 
-    def _text(self) -> str:
-        sums = [*(checksum() for checksum in self._checksums), model_checksum(self._model)]
+    def _text(self, whole: int) -> str:
+        sums = [*(checksum() for checksum in self._checksums), whole]
         return PREFIX + "".join(f"{each:0{DIGITS}x}" for each in sums)
 
-    def complete_file(self, path: Path) -> None:
-        text = self._text().encode()
+    def complete_file(self, path: Path, data_files: list[Path]) -> None:
+        whole = text_checksum(path.read_bytes(), data_files) if text_format(path) else model_checksum(self._model)
+        text = self._text(whole).encode()
         with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
             start = mapped.rfind(self._blank.encode())
             mapped[start : start + len(text)] = text
 
     def complete_proto(self, proto: ModelProto) -> None:
         last = recipe.entries(proto)[-1]
-        last.value = last.value.replace(self._blank, self._text())
+        last.value = last.value.replace(self._blank, self._text(model_checksum(self._model)))
 
 
 def _update(entry: StringStringEntryProto, values: dict[str, Any]) -> None:
@@ -100,7 +102,12 @@ def is_unchanged(model: Model) -> bool | None:
     model = model.copy()
     entries = recipe.entries(model.proto)
     found = _CHECKSUMS.search(str(entries[-1].value)) if entries else None
-    if not found or model.is_text:  # The text formats do not give back every field.
+    if not found:
         return None
-    entries[-1].value = _CHECKSUMS.sub(UNSET * len(found[0]), entries[-1].value)
-    return f"{model_checksum(model):0{DIGITS}x}" == found[0][-DIGITS:]
+    written, blank = PREFIX + found[0], PREFIX + UNSET * len(found[0])
+    if model.is_text and model.path:
+        now = text_checksum(model.path.read_bytes().replace(written.encode(), blank.encode()), model.data_files)
+    else:
+        entries[-1].value = entries[-1].value.replace(written, blank)
+        now = model_checksum(model)
+    return f"{now:0{DIGITS}x}" == found[0][-DIGITS:]

@@ -1,5 +1,6 @@
 """Take what is private out of a configuration file, and keep what it says of the models true."""
 
+import codecs
 import json
 import posixpath
 import re
@@ -8,20 +9,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxinit.storage.side_files import entries, is_number_list, read_settings
+from onnxinit.storage.side_files import MAX_FRACTIONS, entries, is_number_list, read_settings
 
 SHARED = "shared_initializers"  # GenAI's list of tensors, each with its place in a data file
 _ROOT = r"""(?:file://|~?/|[A-Za-z]:[\\/]|\\\\)"""
 _PATH = re.compile(rf"""{_ROOT}.*[^\\/][\\/].*|[A-Za-z]:[\\/].*|~/.*""", re.DOTALL)  # which may hold spaces
-_PATH_IN_TEXT = re.compile(rf"""(?:^|(?<=[\s="'(\[,])){_ROOT}[^\s"',\\/]+[\\/][^\s"',]*""")
+# Within a text, nothing but a quote or the line's end shows where a path with spaces stops.
+_PATH_IN_TEXT = re.compile(
+    rf"""(?:^|(?<=[\s="'(\[,:]))(?!//){_ROOT}[\\/]?[^\s"',\\/][^"'\\/\r\n]*[\\/][^"'\r\n]*""", re.MULTILINE
+)
+_FRACTIONS_IN_TEXT = re.compile(rf"(?:\d\.\d+(?:e[-+]?\d+)?[\s,\[\]-]+\d*?){{{MAX_FRACTIONS}}}\d\.\d")
 _PATH_KEY = re.compile(r".*(path|file|dir|directory|folder)s?", re.IGNORECASE)
-_TEXT_KEY = re.compile(r".*(template|token|pattern|regex)s?")  # Their slashes are no paths.
+_TEXT_KEY = re.compile(r".*(template|token|pattern|regex)s?|content")  # Their slashes are no paths.
 # Loaders pick their code by these, so they are part of the architecture.
 _KINDS = re.compile(
     r"(model_|rope_|phoneme_|problem_|image_processor_|feature_extractor_)?type|layer_types|(torch_)?dtype"
-    r"|hidden_act(ivation)?|activation(_function)?|processor_class|_class_name"
+    r"|hidden_act(ivation)?|activation(_function)?|processor_class|_class_name|color_space|interpolation"
 )
-_NAME_TABLE = re.compile(r".*(2id|_to_id|_id_map|2idx|_to_idx)|phoneme_map")
+_SWITCH = re.compile(r"-?[\d.]+|true|false")  # GenAI's options for a provider are all texts.
+_NAME_TABLE = re.compile(
+    r".*(2idx?|_to_idx?|_id_map)|phoneme_map|.*(label|class|speaker|categor|vocab).*", re.IGNORECASE
+)
 _LABEL_TABLE = re.compile(r"(id2|idx2|id_to_|idx_to_).*")
 
 
@@ -35,7 +43,7 @@ class Cleaner:
     def clean(self, name: str, path: Path) -> Any:
         """Return the settings that are to be written: JSON's values, or the text of a YAML file."""
         if path.suffix != ".json":
-            text = path.read_bytes().decode(errors="surrogateescape")
+            text = _read_text(path)
             return _PATH_IN_TEXT.sub("", text) if self.scrubs else text
         settings = read_settings(path)
         if self.anonymizes:
@@ -66,8 +74,12 @@ class Cleaner:
             cleaned = [self._anonymous(each, key, folder) for each in value]
             is_lost = any(new is None and old is not None for old, new in zip(value, cleaned, strict=True))
             return None if is_lost or is_number_list(value) else cleaned
-        if not isinstance(value, str) or _KINDS.fullmatch(key) or value.replace("%d", "0") in self.model_names:
+        if not isinstance(value, str) or _KINDS.fullmatch(key) or _SWITCH.fullmatch(value):
             return value
+        if value.replace("%d", "0") in self.model_names:
+            return value
+        if key == "name":  # Each step of a processor must have one.
+            return key
         if written := self.file_names.get(posixpath.normpath(posixpath.join(folder, value))):
             return posixpath.join(*written.split("/")[folder.count("/") + bool(folder) :])
         return None
@@ -84,8 +96,22 @@ class Cleaner:
         return {inner: cleaned[inner] for inner in kept if not self._is_path(inner, "")}
 
 
+def _read_text(path: Path) -> str:
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    return data.decode(errors="surrogateescape")
+
+
+def number_lists(settings: Any) -> list[str]:
+    """The keys under which they hold one."""
+    if isinstance(settings, str):
+        return ["a setting"] if _FRACTIONS_IN_TEXT.search(settings) else []
+    return list(dict.fromkeys(key for key, value in entries(settings) if is_number_list(value)))
+
+
 def encode(settings: Any, path: Path) -> bytes:
     """A file that needed no change keeps its bytes."""
     if path.suffix != ".json":
-        return str(settings).encode(errors="surrogateescape")
+        return path.read_bytes() if settings == _read_text(path) else str(settings).encode(errors="surrogateescape")
     return path.read_bytes() if settings == read_settings(path) else json.dumps(settings, indent=2).encode() + b"\n"

@@ -37,8 +37,12 @@ def find(files: Mapping[str, Path]) -> dict[str, Path]:
 
 
 def is_vocabulary(name: str) -> bool:
-    """Such a file is words throughout, which may look like paths. It is copied as it is, or not at all."""
     return bool(_VOCABULARY.fullmatch(posixpath.basename(name)) or _DICTIONARY.fullmatch(name))
+
+
+def is_copied_as_it_is(name: str) -> bool:
+    """A vocabulary's words may look like paths. Transformers has also noted real ones among its special tokens."""
+    return is_vocabulary(name) and posixpath.basename(name) != "special_tokens_map.json"
 
 
 def read_settings(path: Path) -> Any:

@@ -173,7 +173,7 @@ class Policy:
         source = self._sources.get(stored)
         if place.slot is Slot.SETTING and source is not Source.PARAMETER:
             return Proof("place", f"a setting: {use.where}")
-        if stored.size == 1 and self._is_epsilon(stored, use):
+        if stored.size == 1 and source is not Source.PARAMETER and self._is_epsilon(stored, use):
             return Proof("place", "an epsilon")
         if place.slot in MOST_LEVELS and len(distinct(stored.read())) > MOST_LEVELS[place.slot]:
             return Proof("values", "a count") if (np.diff(stored.read()) == 1).all() else None
