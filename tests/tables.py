@@ -188,6 +188,9 @@ INDICES = {
     "clipped_distances": distances(200).clip(-32, 32) + 32,
     "window_index": window_index(7),
     "class_token_index": with_class_token(window_index(14)),
+    "strided_window_index": np.add.outer(14 * abs(distances(14)[::2]), abs(distances(14)[::2]))
+    .swapaxes(1, 2)
+    .reshape(49, 196),
     "buckets": buckets(256),
     "patches": np.add.outer(np.add.outer(28 * np.arange(26), np.arange(26)).ravel(), [0, 1, 2, 28, 29, 30, 56, 57, 58]),
     "coordinates": np.stack(np.indices((2, 12, 14)), -1),

@@ -83,7 +83,7 @@ def assert_gone_and_found(table, is_learned, record):
     source = recorded(table, record)
     fresh = onnxinit.reinit(source, verify=False).model
     after = arrays(fresh)["t"]
-    assert np.count_nonzero((after == table) & is_learned & (table != 0)) <= max(FEW, table.size / 100), record
+    assert np.count_nonzero((after == table) & is_learned & (table != 0)) <= FEW, record
     assert not survivors(fresh, source), record
     assert "t" in survivors(with_table(fresh, table), source), record
     assert "t" in survivors(with_table(fresh, np.where(is_learned, table, after)), source), record

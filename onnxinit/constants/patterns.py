@@ -12,6 +12,7 @@ from onnxinit.constants.short import Array
 
 MAX_LOOSE = 12  # numbers in one sequence that show no pattern, such as the widths of T5's logarithmic buckets
 SHORT_LAGS = (1, 2, 3, 4)
+STRIDE = 2  # of the queries of an attention that also downsamples
 MAX_SEARCHED = 1 << 16  # A longer sequence is first shortened along its axes, which is cheaper.
 MAX_SIDE = 256  # of an image whose pixels a table relates
 MAX_SHARE_LEFT = 0.6  # A round that leaves more has found no pattern. Noise of two values leaves half, once.
@@ -50,6 +51,8 @@ def _count_by_borders(matrix: Array) -> int | None:
         if not inner[1:, 1:].any():  # A class token has a border of its own.
             counts = [_count(border, set()) for border in (matrix[0], matrix[1:, 0], inner[0], inner[1:, 0])]
             return None if None in counts else sum(filter(None, counts))
+    if (matrix[1:, STRIDE:] == matrix[:-1, :-STRIDE]).all():  # distances from every second position
+        return _count(np.concatenate([matrix[:0:-1, :STRIDE].ravel(), matrix[0]]), set())
     return None
 
 

@@ -87,7 +87,7 @@ def refit(
     found, files = _read(weights, prepared)
     destination = Destination.of(original, output, recipe.REFIT, dry_run, inputs, files)
     graph = prepared.analysis.graph
-    find_targets(graph, found)
+    find_targets(graph, found)  # What does not fit is refused before it is copied to a tie.
     tied = tied_weights(prepared, found)
     values = found | tied
     targets, feeds = find_targets(graph, values), given(graph, inputs, input_shapes)
