@@ -156,3 +156,12 @@ def test_a_formula_of_one_learned_number_is_seldom_kept(kind):
     numbers = np.random.default_rng(0).uniform(0.5, 2, 100)
     rows = [onnxinit.inspect(recorded(table(each).astype("f"), "none")).tensors[1] for each in numbers]
     assert sum(row.action == "kept" for row in rows) <= 3
+
+
+@pytest.mark.parametrize("kind", ["pruned", "clustered"])
+def test_a_small_table_of_few_distinct_values_is_no_formula(kind):
+    for seed in range(100):
+        values = noise(4, 2, 3, 3, seed=seed)
+        table = values * (abs(values) > 1.6) if kind == "pruned" else np.where(values > 0.5, *noise(2, seed=seed))
+        if len(np.unique(table)) > 1:
+            assert onnxinit.inspect(recorded(table, "code")).tensors[1].action != "kept", seed

@@ -66,7 +66,7 @@ def _explain(table: Array, precision: Precision, splits: int) -> Left:
 
 def _explanations(table: Array, precision: Precision, splits: int) -> Iterator[Left]:
     """The quick ones come first."""
-    if (repeated := distinct_slices(table)) and repeated[1] <= max(MAX_LOOSE, table.size // VALUES_PER_NUMBER):
+    if (repeated := distinct_slices(table)) and _is_regular(repeated[1], table):
         yield _explain(repeated[0], precision, splits)
         return
     yield _of_curve(table, precision.error(table))

@@ -69,8 +69,8 @@ class Constancy:
 
     def _leftover(self, stored: Stored) -> int | None:
         """How many numbers of a table no formula explains, if they are only a few."""
-        if not self._is_readable(stored) or self._is_ruled_out(stored):
-            return None
+        if not self._is_readable(stored) or self._is_noise_at_a_glance(stored) or self._is_noise_inside(stored):
+            return None  # A small table that is pruned or clustered would leave few numbers too.
         values = self._first_rows_of_waves(stored)
         if values is None and stored.size <= MAX_WHOLE_VALUES:
             values = self._real(stored, stored.read()).reshape(stored.shape)
