@@ -46,8 +46,8 @@ class Search:
     def _count_unexplained(self, stored: Stored, is_learned: bool) -> int | None:
         """Return None if it is to be looked for, and otherwise how many numbers that excuses."""
         if stored.size <= FEW and not is_learned:
-            is_explained = not stored.is_float or not self._constancy.count_long_numbers(stored)
-            return 0 if is_explained or self._constancy.proof(stored) else self._constancy.count_long_numbers(stored)
+            count = self._constancy.count_long_numbers(stored) if stored.is_float else 0
+            return count if count and not self._constancy.proof(stored) else 0
         if _is_blank(stored):
             return 0
         if stored.is_text:
