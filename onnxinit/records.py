@@ -290,7 +290,7 @@ class Audit:
     outputs_match: bool = False  # the model computes what its source does
     weightless: bool = False  # the source lacks learned values, so they cannot be looked for
     disclosed: tuple[str, ...] = ()  # in a stand-in: the source's vectors that its statistics resemble
-    unexplained: int = 0  # numbers that both models hold and no formula gives, at most 8 in a tensor
+    unexplained: int = 0  # numbers that both models hold and no formula gives, a few in each tensor
 
 
 @dataclass(frozen=True)

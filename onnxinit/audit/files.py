@@ -1,7 +1,6 @@
 """Search any file that is handed over with a model: a checkpoint, an archive, a model or numbers as text."""
 
 import bz2
-import codecs
 import gzip
 import lzma
 import re
@@ -20,7 +19,7 @@ from onnxinit.graph.index import index
 from onnxinit.graph.stored import Stored
 from onnxinit.records import Survivor
 from onnxinit.storage.load import load
-from onnxinit.storage.text import BINARY_START, text_format
+from onnxinit.storage.text import BINARY_START, UTF16_MARKS, text_format
 
 Source = TypeVar("Source", bound=Hashable)
 Content = Callable[[], Iterator[bytes]]  # It can be read several times.
@@ -34,7 +33,6 @@ _UNREADABLE = re.compile(
     rb'\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|\x04"M\x18|PAR1|PACK\0|\x80[\x02-\x05][\x95(\]}c]|.{257}ustar', re.DOTALL
 )
 _MODEL_AS_TEXT = re.compile(rb'\A[^\0]{0,200}\bir_?version"?\s*:[^\0]*\b(graph|opset_?import)\b', re.IGNORECASE)
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _DECIMAL = re.compile(rb"-?\d+\.\d*(?:[eE][-+]?\d+)?|-?\d[eE]-\d+")
 _WIDER: list[np.dtype[Any]] = [np.dtype(np.float32), np.dtype(np.float16)]  # than one half type or the other
 _ERRORS = (OSError, EOFError, RuntimeError, NotImplementedError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
@@ -77,7 +75,7 @@ class FileSearch(Generic[Source]):
             is_other_model = _MODEL_AS_TEXT.match(head) and not _is_model(path, head)
             if is_other_model or head.startswith((*_OPENERS, _ZIP)) or _UNREADABLE.match(head):
                 raise NotImplementedError("it is in another format, or packed twice")
-            if b"\0" not in head or head.startswith(_UTF16):
+            if b"\0" not in head or head.startswith(UTF16_MARKS):
                 yield from (map(partial(_numbers_in, dtype=dtype), content()) for dtype in (np.float32, np.float16))
             for dtype in self._half_types:  # The export was rounded, and the checkpoint was not.
                 for wide in (each for each in _WIDER if each != dtype):

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from onnxinit.graph.stored import Array, Stored
-from onnxinit.storage.sources import FileRange
+from onnxinit.storage.sources import FileRange, chunk_numbers
 
 Owner = TypeVar("Owner", bound=Hashable)
 
@@ -84,4 +84,4 @@ def _varied_bytes(run: Array) -> bytes | None:
 
 def chunks_of(path: Path) -> Iterator[bytes]:
     file = FileRange(path, 0, path.stat().st_size)
-    return map(file.chunk, range(-(-file.nbytes // file.chunk_bytes)))
+    return map(file.chunk, chunk_numbers(file))

@@ -28,7 +28,7 @@ from onnxinit.constants.rebuild import (
     rebuild_pattern,
     without_broadcast,
 )
-from onnxinit.constants.short import ALONE, FEW, Array, Precision, chance, distinct, is_short
+from onnxinit.constants.short import ALONE, FEW, Array, Precision, chance_with_roots, distinct, is_short
 
 MAX_LEFT = FEW + 1  # a few numbers, and one scale for the whole
 MIN_REPEATING_VALUES = 32  # In a smaller table, clustered values fall into a pattern by chance.
@@ -92,8 +92,7 @@ def _is_regular(numbers: int | None, table: Array) -> bool:
 def _of_roots(table: Array, precision: Precision) -> Left:
     """A few sizes in any order, if their squares are short. The sides of a detector's anchors are such."""
     sizes = distinct(abs(table[table != 0]))
-    errors = precision.error(sizes)
-    odds = np.minimum(chance(sizes, errors), 2 * chance(sizes**2, 4 * sizes * errors))
+    odds = chance_with_roots(sizes, precision.error(sizes))
     is_short_throughout = len(sizes) <= FEW and odds.max(initial=0) <= ALONE and odds.prod() <= MAX_LUCK
     return set(sizes) if is_short_throughout else _of_curve(table, precision.error(table))
 

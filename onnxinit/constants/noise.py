@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from onnxinit.constants.rebuild import MAX_LUCK, distinct_part, without_broadcast
-from onnxinit.constants.short import ALONE, FEW, SINGLE_EPS, Array, Precision, chance, distinct
+from onnxinit.constants.short import ALONE, FEW, SINGLE_EPS, Array, Precision, chance, chance_with_roots, distinct
 
 FIT = 0.01  # how closely four neighbours must lie on a curve. One run of noise in fifty does.
 LOOSE_FIT = 0.05  # the most that rounding excuses
@@ -48,8 +48,7 @@ def is_noise(values: Array, precision: Precision) -> bool:
     ):
         return False
     sample = sizes[sizes != 0][:: len(sizes) // SMALL + 1]
-    errors = precision.error(sample)
-    odds = np.minimum(chance(sample, errors), 2 * chance(sample**2, 4 * sample * errors))
+    odds = chance_with_roots(sample, precision.error(sample))
     if not precision.is_exact and table.size <= SMALL and odds.max(initial=0) <= ALONE and odds.prod() <= MAX_LUCK:
         return False
     plain = len(sizes) <= FEW or not precision.eps or np.mean(odds <= ALONE) > 0.5

@@ -76,6 +76,11 @@ def chance(values: ArrayLike, error: Array | float) -> Array:
     return np.where((size == 0) | ~(size < INFINITE), 0, np.fmin.reduce(odds, initial=1))
 
 
+def chance_with_roots(sizes: Array, error: Array) -> Array:
+    """The same, where the root of a short number counts too."""
+    return np.asarray(np.minimum(chance(sizes, error), 2 * chance(sizes**2, 4 * sizes * error)))
+
+
 def is_short(values: ArrayLike, error: Array | float, odds: float, digits: int = 1) -> Array:
     """Whether each value is plain, or short at these odds."""
     found = is_plain(values, error, digits)

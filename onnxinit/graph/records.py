@@ -16,7 +16,7 @@ from onnxinit.storage.tensors import bodies
 
 SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
-# One input of the signature. PyTorch writes a line for each from 2.8, and the repr of a list before that.
+# One input of the signature. PyTorch 2.14 writes a line for each, and 2.7 the repr of a list.
 _INPUT_LINE = re.compile(
     r"(?P<name>\S+): (?P<kind>[A-Z_]+)(?: target='(?P<target>.*)')?(?: persistent=(?P<persistent>True|False))?"
 )

@@ -91,7 +91,10 @@ class Destination:
         sum_while_writing(model)
         with self._staging(self.output) as (path, name_data):
             data_names = write(model, path, name_data, external, progress)
-            seal.complete_file(path, [path.parent / name for name in data_names])
+            data_files = [path.parent / name for name in data_names]
+            seal.complete_file(path, data_files)
+            for written in (path, *data_files):
+                restrict(written, self.source_files)
             verification = checked(lambda: load(path))
         data_file = self.output.parent / data_names[0] if data_names else None
         return fields | {"verification": verification, "data_file": data_file}
@@ -99,10 +102,7 @@ class Destination:
     @contextmanager
     def _staging(self, output: Path) -> Iterator[tuple[Path, Callable[[str], str]]]:
         if self.name_data:
-            before = set(output.parent.rglob("*"))
             yield output, self.name_data
-            for path in filter(Path.is_file, set(output.parent.rglob("*")) - before):
-                restrict(path, self.source_files)
         else:
             with staging(output, self.source_files, self.input_files, self.earlier) as stage:
                 yield stage.path, stage.name_data_file

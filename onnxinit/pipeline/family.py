@@ -5,6 +5,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
@@ -16,10 +17,12 @@ from onnxinit.rewrite.prepare import Prepared, prepare
 from onnxinit.rewrite.selection import Shared, TiedChoice
 from onnxinit.runtime.given import Given, Inputs, InputShapes, given
 from onnxinit.storage import recipe
-from onnxinit.storage.folder_output import FolderOutput
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
 from onnxinit.structure.ties import Tie, Ties
+
+if TYPE_CHECKING:  # A lone file should not pay for importing it.
+    from onnxinit.storage.folder_output import FolderOutput
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Family:
     draws: dict[str, Draw] = field(default_factory=dict)  # of the files so far, by identity
     aliases: dict[str, str] = field(default_factory=dict)  # the anonymous identity for each real one
     input_names: set[str] = field(default_factory=set)
-    output: FolderOutput | None = None
+    output: "FolderOutput | None" = None
     choice: Choice | None = None
     is_changed: bool = False
     without_data: bool = False

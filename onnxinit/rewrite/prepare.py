@@ -82,7 +82,9 @@ class Prepared:
         """Whether it came without values, or with those that an earlier command gave it, perhaps converted."""
         if stored.absent:
             return True
-        return stored in self.said_random and self.said_random[stored] in (None, CONVERTED, stored.checksum())
+        if stored not in self.said_random:
+            return False
+        return self.said_random[stored] in (None, CONVERTED) or self.said_random[stored] == stored.checksum()
 
     def ledger(self, random: Container[Stored], overwritten: Container[Stored] = ()) -> NewLedger:
         """What the output is to say of its tensors."""

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from onnxinit.storage.model import Model, clear
-from onnxinit.storage.sources import Absent, FileRange, InMemory, Source
+from onnxinit.storage.sources import Absent, FileRange, InMemory, Source, chunk_numbers
 from onnxinit.storage.tensors import nbytes_of, tensors
 from onnxinit.storage.varints import Varints
 from onnxinit.storage.wire import LARGE_BYTES
@@ -30,7 +30,7 @@ class Summed:
         return data
 
     def total(self) -> int:
-        for index in range(-(-self.nbytes // self.chunk_bytes)):
+        for index in chunk_numbers(self):
             if index not in self._sums:
                 self.chunk(index)
         return sum(self._sums.values()) % 2**64

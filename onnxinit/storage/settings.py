@@ -1,6 +1,5 @@
 """Take what is private out of a configuration file, and keep what it says of the models true."""
 
-import codecs
 import json
 import posixpath
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxinit.storage.side_files import MAX_FRACTIONS, entries, is_number_list, read_settings
+from onnxinit.storage.text import UTF16_MARKS
 
 SHARED = "shared_initializers"  # GenAI's list of tensors, each with its place in a data file
 _ROOT = r"""(?:file://|~?/|[A-Za-z]:[\\/]|\\\\)"""
@@ -98,7 +98,7 @@ class Cleaner:
 
 def _read_text(path: Path) -> str:
     data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if data.startswith(UTF16_MARKS):
         return data.decode("utf-16", errors="replace")
     return data.decode(errors="surrogateescape")
 

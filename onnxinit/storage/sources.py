@@ -18,8 +18,12 @@ class Source(Protocol):
     def chunk(self, index: int) -> bytes | memoryview: ...
 
 
+def chunk_numbers(source: Source) -> range:
+    return range(-(-source.nbytes // source.chunk_bytes))
+
+
 def whole(source: Source) -> bytes:
-    return b"".join(source.chunk(index) for index in range(-(-source.nbytes // source.chunk_bytes)))
+    return b"".join(map(source.chunk, chunk_numbers(source)))
 
 
 class Readable(ABC):

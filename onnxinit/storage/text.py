@@ -1,5 +1,6 @@
 """onnx's text formats, which go by a file's extension as in `onnx.load` and `onnx.save`."""
 
+import codecs
 import warnings
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from onnx import ModelProto, serialization, shape_inference
 
 from onnxinit.errors import OnnxInitError
 
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 BINARY_START = b"\x08"  # the tag of `ir_version`, with which every writer starts, and no text does
 
 
@@ -19,7 +21,7 @@ def parse(path: Path, data: bytes) -> ModelProto:
     name = text_format(path) or ""
     try:
         with warnings.catch_warnings(action="ignore"):  # that one of them is experimental
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text = data.decode("utf-16" if data.startswith(UTF16_MARKS) else "utf-8-sig")
             model: ModelProto = serialization.registry.get(name).deserialize_proto(text.encode(), ModelProto())
     except Exception as error:  # Each format's parser has its own.
         cause = " ".join(str(error).split())[:200]

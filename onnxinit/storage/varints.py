@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from onnxinit.storage.sources import FileRange, Readable
+from onnxinit.storage.sources import FileRange, Readable, chunk_numbers
 
 STEP_BYTES = 1 << 16  # The values are counted in such steps, so that a read can start near any of them.
 MORE = 0x80  # set in every byte of a value but its last
@@ -20,7 +20,7 @@ class Varints(Readable):
     def __init__(self, encoded: FileRange, value_bytes: int) -> None:
         self.encoded, self._dtype = encoded, np.dtype(f"<u{value_bytes}")
         counts = []
-        for index in range(-(-encoded.nbytes // encoded.chunk_bytes)):
+        for index in chunk_numbers(encoded):
             is_last = np.frombuffer(encoded.chunk(index), np.uint8) < MORE
             counts += [np.count_nonzero(is_last[at : at + STEP_BYTES]) for at in range(0, len(is_last), STEP_BYTES)]
         self._ended = [0, *accumulate(map(int, counts))]  # the values that end before each step

@@ -1,10 +1,11 @@
 """What the place of one use says, before any value is read: the value's role, and how firmly that is a parameter's."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Node, origin
+from onnxinit.graph.nodes import Node, Value, origin
 from onnxinit.graph.shapes import Shapes
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Role, Trait
@@ -30,13 +31,15 @@ class Place(NamedTuple):
     layout: Layout | None = None
 
 
-def place_of(stored: Stored, use: Use, shapes: Shapes) -> Place:
+def place_of(stored: Stored, use: Use, shapes: Shapes, is_selected_from: Callable[[Value], bool]) -> Place:
+    """`is_selected_from` is `has_columns_selected`, cached, since an input may have an extractor for each column."""
     role, node = use.role, use.end.node
     if role is Role.DATA and stored.size > 1 and _is_looked_up(use):
         return Place(role, Slot.LOOKED_UP)
     if node is None:
         return Place(role, Slot.OPEN)
-    if node.has(Trait.PICKS_FEATURES) and stored.shape and _is_selection(use, node, shapes):
+    picks_features = node.has(Trait.PICKS_FEATURES) and use.end.slot == 1 and stored.shape
+    if picks_features and (data := node.input(0)) and not data.static and is_selected_from(data):
         return Place(Role.FEATURES, Slot.OPEN)
     if role in DRAWN:
         value = node.input(use.end.slot) if use.end.slot >= 0 else None
@@ -55,11 +58,8 @@ def place_of(stored: Stored, use: Use, shapes: Shapes) -> Place:
     return Place(role, Slot.SETTING if role is Role.SETTING else Slot.OPEN)
 
 
-def _is_selection(use: Use, node: Node, shapes: Shapes) -> bool:
-    """Whether these indices pick some columns of an activation, rather than help to deal all of them out."""
-    data = node.input(0)
-    if use.end.slot != 1 or data is None or data.static:
-        return False
+def has_columns_selected(data: Value, shapes: Shapes) -> bool:
+    """Whether the extractors that read an activation pick some of its columns, rather than deal all of them out."""
     lists = [origin(reader.input(1)) for reader, slot in data.readers if not slot and reader.has(Trait.PICKS_FEATURES)]
     picks = [stored.read().tolist() for stored in lists if stored and not stored.absent]
     if len(picks) < 2:

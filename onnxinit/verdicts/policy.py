@@ -23,7 +23,14 @@ from onnxinit.structure.codes import Quantization
 from onnxinit.structure.constancy import LABELS, Constancy, Proof
 from onnxinit.structure.layouts import Layout
 from onnxinit.verdicts import fresh
-from onnxinit.verdicts.places import Place, Slot, may_be_constant, place_of, usually_holds_a_constant
+from onnxinit.verdicts.places import (
+    Place,
+    Slot,
+    has_columns_selected,
+    may_be_constant,
+    place_of,
+    usually_holds_a_constant,
+)
 from onnxinit.verdicts.uses import Use
 
 # Beyond so many, short numbers in these places are a rounded parameter, or ratios of counts. Up to it they are box
@@ -63,10 +70,14 @@ class Policy:
         self.graph, self.shapes, self.quantization = graph, shapes, quantization
         self.constancy = Constancy(graph, quantization)
         self._sources = find_sources(graph)
+        self._is_selected_from = cache(lambda data: has_columns_selected(data, shapes))
         self._head = cache(lambda stored: stored.read(0, 2))  # A tensor may have thousands of readers.
 
     def verdict(self, stored: Stored, use: Use, stated: Stated | None) -> Verdict:
-        place, codes = place_of(stored, use, self.shapes), self.quantization.of_tensor.get(stored)
+        place, codes = (
+            place_of(stored, use, self.shapes, self._is_selected_from),
+            self.quantization.of_tensor.get(stored),
+        )
         is_real = stored.is_float or codes is not None
         if stored.absent and not stated and may_be_constant(stored, use, place, is_real):
             doubt = "may be a constant"
@@ -88,9 +99,11 @@ class Policy:
             return None
         if stored.is_text or place.role in (Role.VOCABULARY, Role.LABEL):
             return self._words(stored, place)
+        if place.slot is Slot.NORM:
+            return self._in_a_parameter_s_place(stored, use, place)
         if not stored.is_float and stored not in self.quantization.of_tensor and stored.size <= FEW:
-            return self._few_integers(stored, use, place) if place.slot is not Slot.NORM else None
-        if place.slot is Slot.NORM or self._is_untrained(stored, place):
+            return self._few_integers(stored, use, place)
+        if self._is_untrained(stored, place):
             return self._in_a_parameter_s_place(stored, use, place)
         if stored.size > FEW:
             return self.constancy.proof(stored) or self._formula_on_a_word(stored)

@@ -16,7 +16,7 @@ def verify(result: records.VerifyResult, verbose: bool) -> Blocks:
         yield Line("Survivors", f"{len(audit.survivors)} of {counted(audit.learned_tensors, 'learned tensor')}")
         yield from listed("", [f"{each.name}, in {each.found_in}" for each in audit.survivors], verbose)
         if audit.unexplained:
-            few = "no formula gives them, and no tensor has more than 8"
+            few = "no formula gives them, and each tensor has only a few"
             yield Line("Also kept", f"{counted(audit.unexplained, 'number')} of the source's: {few}")
         if audit.disclosed:
             yield Line("Disclosed", f"as a stand-in, it has the outline of {counted(len(audit.disclosed), 'vector')}")
