@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from onnxinit.pipeline.signal import signal as signal
     from onnxinit.pipeline.strip import strip as strip
     from onnxinit.pipeline.verify import verify as verify
-    from onnxinit.records import *  # noqa: F403
+    from onnxinit.results import *  # noqa: F403
 else:
     _NAMES = {
         "draw.rules": "FactorType FanRule RndType Rule Scheme",
@@ -41,7 +41,7 @@ else:
         "pipeline.signal": "signal",
         "pipeline.strip": "strip",
         "pipeline.verify": "verify",
-        "records": "Action Evidence Status Audit Inspection LayerGain LayerSignal OutputReport PreluResult "
+        "results": "Action Evidence Status Audit Inspection LayerGain LayerSignal OutputReport PreluResult "
         "ReinitResult ReluReport Scrubbed "
         "Anonymized Disclosure FolderResult NormReport RefitResult Timing Trainable "
         "Signal StripResult Survivor TensorReport Verification VerifyResult",

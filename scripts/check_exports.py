@@ -18,18 +18,18 @@ import onnxruntime
 
 import onnxinit
 from onnxinit.graph.index import index
-from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import given
+from onnxinit.runtime.inputs.maker import InputMaker
+from onnxinit.runtime.inputs.user import given
 from onnxinit.storage.load import load
-from onnxinit.structure.codes import Quantization, is_one_sided
+from onnxinit.structure.quantization import Quantization, is_one_sided
 
 MIN_OUTPUTS = 64
 
 
 def fresh_input(path, shapes):
     graph = index(load(path))
-    feeder = Feeder(graph, given(graph, None, shapes))
-    return feeder.feeds(next(feeder.guesses(seed=7)))
+    maker = InputMaker(graph, given(graph, None, shapes))
+    return maker.feeds(next(maker.guesses(seed=7)))
 
 
 def calibrated_range(source, output):

@@ -14,7 +14,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from onnxinit.rewrite.scrub import scrub
+from onnxinit.passes.scrub import scrub
 
 
 def digits():

@@ -201,7 +201,7 @@ INDICES = {
     "causal": np.tri(16, dtype=bool),
     "blocks": np.kron(np.eye(8, dtype=bool), np.ones((16, 16), bool)),
 }
-# Formulas of which no few short numbers are left here. They are not noise.
+# Formulas of which no few round numbers are left here. They are not noise.
 SMOOTH = {
     "sinc": (np.sinc(np.arange(-20, 21) / 3) * np.hamming(41))[None, None],
     "schedule": np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)) ** 0.5,

@@ -14,7 +14,8 @@ import onnxinit
 from onnxinit import OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.pipeline import deliver
-from onnxinit.runtime import budgets, child, devices, session
+from onnxinit.runtime import child, devices, session
+from onnxinit.runtime import limits as budgets
 from onnxinit.storage.load import load
 
 DECODER = """(float[1,4] x) => (float[1,4] y) { [decode] y = Loop("", go, x) <body = b (int64 i, bool c, float[1,4] h)

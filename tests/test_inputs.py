@@ -6,8 +6,8 @@ from helpers import build
 
 import onnxinit
 from onnxinit.graph.index import index
-from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Given
+from onnxinit.runtime.inputs.maker import InputMaker
+from onnxinit.runtime.inputs.user import UserInputs
 from onnxinit.storage.load import load
 
 
@@ -51,8 +51,8 @@ def test_it_runs_with_no_flag(name):
 
 
 def first_feeds(model):
-    feeder = Feeder(index(load(model)), Given({}, {}))
-    return feeder.feeds(next(feeder.guesses()))
+    maker = InputMaker(index(load(model)), UserInputs({}, {}))
+    return maker.feeds(next(maker.guesses()))
 
 
 def test_a_search_may_go_past_its_prompt():

@@ -13,11 +13,11 @@ from test_rules import REFERENCES
 
 import onnxinit
 from onnxinit.draw.encode import Encoded, Grid
-from onnxinit.draw.patterns import Along, Lines
+from onnxinit.draw.overlays import Along, ChannelAffine
 from onnxinit.draw.quantiles import ROWS, quantiles
 from onnxinit.draw.values import Draw
 from onnxinit.storage.load import load
-from onnxinit.storage.sources import whole
+from onnxinit.storage.payloads import whole
 
 COUNT = 1 << 20
 
@@ -45,7 +45,7 @@ def test_each_lane_has_the_distribution_and_none_follows_another(name, lanes):
 )  # fmt: skip
 def test_encoding_ahead_gives_the_bytes_of_encoding_each_value(dtype, bits, span, size):
     draw, grid = Draw(0, 0.3, key="k").narrowed(size, bits), Grid.of(np.dtype(dtype), span) if bits < 16 else None
-    slow = Draw(**vars(draw) | {"lines": (Lines(Along(np.ones(1))),)})
+    slow = Draw(**vars(draw) | {"lines": (ChannelAffine(Along(np.ones(1))),)})
     assert draw.picks_rows and not slow.picks_rows
     fast, each = (whole(Encoded(one, size, np.dtype(dtype), bits, grid, 0.2)) for one in (draw, slow))
     assert fast == each and len(fast) == math.ceil(size * bits / 8)

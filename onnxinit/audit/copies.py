@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxinit.audit.raw import GOLDEN
 from onnxinit.constants.rebuild import MASK_DEPTH
-from onnxinit.constants.short import FEW
+from onnxinit.constants.round_numbers import FEW
 from onnxinit.graph.stored import SLAB_VALUES, Stored
 
 MIN_ROUNDED_VALUES = 8  # Fewer could agree by chance once rounded.
@@ -85,7 +85,7 @@ def _outlines(stored: Stored) -> list[tuple[type | None, Hashable]]:
         data = stored.read().tobytes()
         name = stored.name if len(data) < MIN_NAMELESS_BYTES or not stored.is_float else None
         return [(None, (stored.dtype, data, name))]
-    if not stored.is_float or stored.bits < 16:  # Codes are too few for a mere tally to tell two tensors apart.
+    if not stored.is_float or stored.bits < 16:  # With so few levels, a tally tells nothing.
         return [(None, (stored.dtype, stored.size, stored.read(0, MIN_ROUNDED_VALUES).tobytes()))]
     slabs = (slab.astype(np.float32, copy=False) for slab in stored.slabs())
     ends = np.array([(slab.min(), slab.max()) for slab in slabs])

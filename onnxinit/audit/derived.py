@@ -19,7 +19,7 @@ Pairs = Iterator[tuple[Stored, Stored]]
 
 
 def find_derived(wanted: list[Stored], others: list[Stored], packing: Mapping[Stored, int]) -> Pairs:
-    """Yield wanted tensors with others that correlate with them. `packing` has how many codes an element holds."""
+    """Yield wanted tensors with others that correlate with them. `packing` has the values in each element."""
     ours, theirs = (
         [Tensor(each, packing.get(each, 1)) for each in side if _has_lines(each)] for side in (wanted, others)
     )
@@ -41,7 +41,7 @@ def correlate_beyond_statistics(stored: Stored, other: Stored, packing: Mapping[
 
 @np.errstate(all="ignore")
 def _without_means(corner: Array) -> Array:
-    """Only signs, since the channels' spreads are shared too."""
+    """Only signs, since the channels' stds are shared too."""
     corner = np.nan_to_num(corner, posinf=0, neginf=0)
     return np.asarray(np.sign(corner - np.median(corner, axis=0)))
 

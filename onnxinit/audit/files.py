@@ -17,11 +17,11 @@ from onnxinit.audit.raw import Needles, chunks_of
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.graph.stored import Stored
-from onnxinit.records import Survivor
+from onnxinit.results import Survivor
 from onnxinit.storage.load import load
 from onnxinit.storage.text import BINARY_START, UTF16_MARKS, text_format
 
-Source = TypeVar("Source", bound=Hashable)
+Owner = TypeVar("Owner", bound=Hashable)
 Content = Callable[[], Iterator[bytes]]  # It can be read several times.
 
 CHUNK_BYTES = 1 << 20
@@ -38,25 +38,25 @@ _WIDER: list[np.dtype[Any]] = [np.dtype(np.float32), np.dtype(np.float16)]  # th
 _ERRORS = (OSError, EOFError, RuntimeError, NotImplementedError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
-class FileSearch(Generic[Source]):
+class FileSearch(Generic[Owner]):
     """Looks for the tensors of several sources at once, and holds only a few bytes of each."""
 
     def __init__(self) -> None:
-        self._needles = Needles[tuple[Source, str]]()
+        self._needles = Needles[tuple[Owner, str]]()
         self._half_types: set[np.dtype[Any]] = set()
-        self._found: dict[tuple[Source, str], str | None] = {}  # the first file that has each tensor
+        self._found: dict[tuple[Owner, str], str | None] = {}  # the first file that has each tensor
         self.unsearched: list[str] = []
 
-    def add(self, source: Source, wanted: list[Stored]) -> None:
+    def add(self, owner: Owner, wanted: list[Stored]) -> None:
         for stored in wanted:
-            self._needles.add((source, stored.name), stored, as_in_a_checkpoint=True)
-            self._found[source, stored.name] = None
+            self._needles.add((owner, stored.name), stored, as_in_a_checkpoint=True)
+            self._found[owner, stored.name] = None
             if stored.is_float and stored.bits == 16:
                 self._half_types.add(stored.dtype)
 
-    def survivors(self, source: Source) -> tuple[Survivor, ...]:
+    def survivors(self, owner: Owner) -> tuple[Survivor, ...]:
         found = self._found.items()
-        return tuple(Survivor(name, f"the file {file}") for (owner, name), file in found if owner == source and file)
+        return tuple(Survivor(name, f"the file {file}") for (each, name), file in found if each == owner and file)
 
     def scan(self, name: str, path: Path, is_model: bool) -> None:
         """The tensors of a model that is being verified are compared apart, so of its files only the bytes count."""

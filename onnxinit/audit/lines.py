@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxinit.constants.rebuild import MASK_DEPTH
 from onnxinit.graph.stored import Array, Stored
-from onnxinit.structure.real import unpacked
+from onnxinit.structure.unscaled import unpacked
 
 LINE_VALUES = 256
 MIN_LINE_VALUES = 8
@@ -18,19 +18,19 @@ RUN_VALUES = 1 << 20  # A corner that spans more is read row by row.
 
 
 class Tensor(NamedTuple):
-    """A stored tensor, with how many codes each of its elements packs."""
+    """A stored tensor, with how many quantized values each of its elements packs."""
 
     stored: Stored
     per_value: int
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Packed codes are a matrix whose rows have been cut into blocks."""
+        """Packed quantized values are a matrix whose rows have been cut into blocks."""
         shape = self.stored.shape
         return shape if self.per_value == 1 else (shape[0], self.stored.size // shape[0] * self.per_value)
 
     def read(self, start: int, stop: int) -> Array:
-        """Codes get a half added, since a zero counts as missing."""
+        """Quantized values get a half added, since a zero counts as missing."""
         values = self.stored.read(start // self.per_value, -(-stop // self.per_value))
         if self.per_value > 1:
             values = unpacked(values, 8 // self.per_value)[start % self.per_value :][: stop - start]

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxinit.graph.stored import Array
 
-MAX_CHANGE = 0.01  # of the outputs' spread. Half precision stays within it.
+MAX_CHANGE = 0.01  # of the outputs' std. Half precision stays within it.
 MIN_DISTINCT = 4  # Fewer values can match by chance, or by saturating.
 
 

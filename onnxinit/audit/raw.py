@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from onnxinit.graph.stored import Array, Stored
-from onnxinit.storage.sources import FileRange, chunk_numbers
+from onnxinit.storage.payloads import FileRange, chunk_numbers
 
 Owner = TypeVar("Owner", bound=Hashable)
 

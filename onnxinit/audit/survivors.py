@@ -7,15 +7,15 @@ import numpy as np
 from onnxinit.audit.copies import find_copies, find_parts
 from onnxinit.audit.derived import correlate_beyond_statistics, find_derived
 from onnxinit.audit.raw import Needles, chunks_of
-from onnxinit.constants.rebuild import are_short
-from onnxinit.constants.short import ALONE, FEW, Precision
+from onnxinit.constants.rebuild import are_round
+from onnxinit.constants.round_numbers import ALONE, FEW, Precision
 from onnxinit.graph.nodes import Graph
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
-from onnxinit.records import Survivor
+from onnxinit.results import Survivor
 from onnxinit.storage import recipe
-from onnxinit.structure.codes import Quantization
 from onnxinit.structure.constancy import LABELS, Constancy
+from onnxinit.structure.quantization import Quantization
 
 INDEX_BITS = 32  # Narrower integers are quantized values.
 
@@ -79,8 +79,8 @@ class Search:
         others = [other for other in _with_values(subject) if other.size <= FEW or other.constant() not in (0, 1)]
         for stored, other in find_copies(self._missing(where), others):
             where[stored] = f"the tensor {other.name}"
-        coded = self._quantization.of_tensor | quantization.of_tensor
-        packing = {stored: codes.per_value for stored, codes in coded.items() if stored.shape}
+        quantized_inputs = self._quantization.of_tensor | quantization.of_tensor
+        packing = {stored: quantized.per_value for stored, quantized in quantized_inputs.items() if stored.shape}
         is_stand_in = bool((recipe.recall(subject.model.proto, recipe.REINIT) or {}).get("like_source"))
         for stored, other in find_derived(self._missing(where), others, packing):
             # A table that training started from a formula still correlates with that formula.
@@ -111,4 +111,4 @@ def _is_blank(stored: Stored) -> bool:
         return not stored.read().any() or np.array_equal(stored.read(), np.arange(stored.size))
     if stored.constant() is None:
         return False
-    return not stored.is_float or are_short(stored.read(0, 1), Precision.of(stored.dtype), ALONE)
+    return not stored.is_float or are_round(stored.read(0, 1), Precision.of(stored.dtype), ALONE)

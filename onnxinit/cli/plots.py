@@ -10,12 +10,12 @@ from typing import Any
 
 from onnxinit.cli.text import plain, shortened
 from onnxinit.errors import OnnxInitError
-from onnxinit.records import Signal
-from onnxinit.runtime.given import Inputs, input_files
-from onnxinit.runtime.signal import EXPLODED_RMS, VANISHED_RMS
+from onnxinit.results import Signal
+from onnxinit.runtime.inputs.user import Inputs, input_files
 from onnxinit.storage.load import load
 from onnxinit.storage.paths import require_replaceable
 from onnxinit.storage.stage import staging
+from onnxinit.verification.signal import EXPLODED_RMS, VANISHED_RMS
 
 FORMATS = ("png", "svg")
 NAME_WIDTH = 40  # under half of the plot

@@ -1,1 +1,1 @@
-"""Tests of values, in NumPy alone: whether a few short numbers rebuild them, and whether they are noise."""
+"""Tests of values, in NumPy alone: whether a few round numbers rebuild them, and whether they are noise."""

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnxinit.constants.short import ALONE, SINGLE_EPS, SUPPORTED, Array, is_short
+from onnxinit.constants.round_numbers import ALONE, SINGLE_EPS, SUPPORTED, Array, is_round
 
 MIN_RUN = 3  # Any two numbers are a progression.
 MAX_RUNS = 3  # Long-context rotary frequencies have one run as it was, a blend, and one run divided by a factor.
@@ -20,7 +20,7 @@ MAX_ERROR = 0.25  # of a run's step. Where rounding is coarser, any slow drift w
 
 
 def is_progression(values: Array, error: Array, full_length: int = 0) -> bool:
-    """Whether it is a few runs, each arithmetic or geometric with a short start and a short step.
+    """Whether it is a few runs, each arithmetic or geometric with a round start and a round step.
 
     `full_length` is that of the whole progression, if its last values are missing.
     """
@@ -47,25 +47,25 @@ def _run_length(values: Array, error: Array, last: int, backward: bool = False) 
         places = np.array([0, length - 1, last if backward else -1, 1])
         ends = values[0] * np.exp(step * places) if geometric else values[0] + step * places
         ends_error = (error[0] / abs(values[0]) + doubt * abs(places)) * abs(ends) if geometric else error.max()
-        is_plain = doubt < MAX_ERROR * abs(step) and is_short(ends, ends_error, SUPPORTED).any()
-        if is_plain and _is_short_step(step, doubt, geometric, length, last + 1, len(values)):
+        is_plain = doubt < MAX_ERROR * abs(step) and is_round(ends, ends_error, SUPPORTED).any()
+        if is_plain and _is_round_step(step, doubt, geometric, length, last + 1, len(values)):
             return length
     return 0
 
 
-def _is_short_step(step: float, doubt: float, geometric: bool, *lengths: int) -> bool:
+def _is_round_step(step: float, doubt: float, geometric: bool, *lengths: int) -> bool:
     """People write the step itself, or the span or base that some number of steps make."""
     counts = np.array([1, *{size * times - less for size in lengths if size for times in (1, 2) for less in (0, 1)}])
     odds = ALONE / len(counts)  # Each count is another chance for a learned step to pass.
-    if is_short(step * counts, doubt * counts, odds).any():
+    if is_round(step * counts, doubt * counts, odds).any():
         return True
     bases = np.exp(np.concatenate([-abs(step) * counts, abs(step) * counts]))
     # The slowest of a table's frequencies cannot be told, so a round base may lie any number of steps further.
     further = np.arange(1, MAX_UNTOLD * min(max(lengths), MAX_FREQUENCIES))
     further = further[abs(step) * further < math.log(MAX_BASE)]
-    if geometric and is_short(round_bases := np.exp(abs(step) * further), round_bases * doubt * further, 0).any():
+    if geometric and is_round(round_bases := np.exp(abs(step) * further), round_bases * doubt * further, 0).any():
         return True
-    return geometric and bool(is_short(bases, bases * doubt * np.tile(counts, 2), odds, SHAPE_DIGITS).any())
+    return geometric and bool(is_round(bases, bases * doubt * np.tile(counts, 2), odds, SHAPE_DIGITS).any())
 
 
 def _is_blend(values: Array, error: Array) -> bool:
@@ -79,7 +79,7 @@ def _is_blend(values: Array, error: Array) -> bool:
 
 
 def is_window(values: Array, error: Array) -> bool:
-    """Whether it is a sum of a few cosines with short weights, as Hann's and Hamming's are, or the root of one."""
+    """Whether it is a sum of a few cosines with round weights, as Hann's and Hamming's are, or the root of one."""
     peak = abs(values).max()
     inside = np.flatnonzero(abs(values) > SINGLE_EPS * peak)
     if len(inside) < 2 * MAX_COSINES or np.ptp(values) < MIN_TAPER * peak or peak > MAX_PEAK:
@@ -97,14 +97,14 @@ def is_window(values: Array, error: Array) -> bool:
                 height = peak * abs(weights.sum()) ** (1 / power)
                 heights = np.array([height, 1 / height, peak * values.sum()])
                 shares = np.where(abs(weights) > noise, weights / weights.sum(), 0)
-                is_plain = is_short(shares, power * noise, SUPPORTED, SHAPE_DIGITS).all()
-                if is_plain and shares[1] and is_short(heights, noise * heights, SUPPORTED).any():
+                is_plain = is_round(shares, power * noise, SUPPORTED, SHAPE_DIGITS).all()
+                if is_plain and shares[1] and is_round(heights, noise * heights, SUPPORTED).any():
                     return True
     return False
 
 
 def is_bell(values: Array, error: Array) -> bool:
-    """Whether it is a Gaussian about its middle, with a short deviation and a height or a sum of 1."""
+    """Whether it is a Gaussian about its middle, with a round deviation and a height or a sum of 1."""
     squares = (np.arange(len(values)) - (len(values) - 1) / 2) ** 2
     slack = error / values + COMPUTED
     if len(values) < MIN_RUN or values.min() <= 0 or min(abs(values.max() - 1), abs(values.sum() - 1)) > slack.max():
@@ -113,4 +113,4 @@ def is_bell(values: Array, error: Array) -> bool:
     doubt = 2 * slack.max() * (1 + drop)
     fits = abs(np.log(values.max() / values) - drop * (squares - squares.min()) / span) <= 2 * doubt
     deviation = np.sqrt(np.float64(span) / (2 * drop))
-    return bool(doubt < MAX_ERROR * drop and fits.all() and is_short(deviation, deviation * doubt / drop, SUPPORTED))
+    return bool(doubt < MAX_ERROR * drop and fits.all() and is_round(deviation, deviation * doubt / drop, SUPPORTED))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxinit.constants.curves import COMPUTED
-from onnxinit.constants.short import FEW, Array, Precision
+from onnxinit.constants.round_numbers import FEW, Array, Precision
 
 SMOOTH = 0.2  # the most that the spacing of mel filters changes from one to the next, as a share of the largest
 MIN_WIDE_BINS = 4  # The samples of a narrower filter do not tell its centre and its height.

@@ -1,6 +1,6 @@
 """Take away what formulas explain of a table, and count the numbers that are left.
 
-`rebuild` needs every number that is left to be short. Here they may be any, such as an amplitude of 1.1902381. A table
+`rebuild` needs every number that is left to be round. Here they may be any, such as an amplitude of 1.1902381. A table
 that leaves only a few reveals as much as a tensor of a few values, and is judged like one. Every part must be
 explained: one learned row, or a learned gain for each column, leaves too many.
 """
@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxinit.constants import waves
 from onnxinit.constants.curves import COMPUTED, MAX_PEAK, MIN_RUN
-from onnxinit.constants.patterns import MAX_LOOSE, count_numbers
+from onnxinit.constants.integers import MAX_LOOSE, count_numbers
 from onnxinit.constants.rebuild import (
     MAX_LUCK,
     MAX_PARTS,
@@ -25,10 +25,10 @@ from onnxinit.constants.rebuild import (
     parts_of,
     rebuild,
     rebuild_factor,
-    rebuild_pattern,
+    rebuild_integers,
     without_broadcast,
 )
-from onnxinit.constants.short import ALONE, FEW, Array, Precision, chance_with_roots, distinct, is_short
+from onnxinit.constants.round_numbers import ALONE, FEW, Array, Precision, chance_with_roots, distinct, is_round
 
 MAX_LEFT = FEW + 1  # a few numbers, and one scale for the whole
 MIN_REPEATING_VALUES = 32  # In a smaller table, clustered values fall into a pattern by chance.
@@ -75,7 +75,7 @@ def _explanations(table: Array, precision: Precision, splits: int) -> Iterator[L
     yield _of_levels(table, precision)
     for matrix in as_matrices(table):
         yield from map(_of_waves, islice(waves.fits(matrix, precision), MAX_FITS))
-    grid = rebuild_pattern(table, precision)
+    grid = rebuild_integers(table, precision)
     if (grid and _is_regular(grid.numbers, table)) or (table.ndim == 1 and rebuild(table, precision)):
         yield set()
     for parts in parts_of(table, 2 * FEW) if splits else ():
@@ -90,11 +90,11 @@ def _is_regular(numbers: int | None, table: Array) -> bool:
 
 
 def _of_roots(table: Array, precision: Precision) -> Left:
-    """A few sizes in any order, if their squares are short. The sides of a detector's anchors are such."""
+    """A few sizes in any order, if their squares are round. The sides of a detector's anchors are such."""
     sizes = distinct(abs(table[table != 0]))
     odds = chance_with_roots(sizes, precision.error(sizes))
-    is_short_throughout = len(sizes) <= FEW and odds.max(initial=0) <= ALONE and odds.prod() <= MAX_LUCK
-    return set(sizes) if is_short_throughout else _of_curve(table, precision.error(table))
+    is_round_throughout = len(sizes) <= FEW and odds.max(initial=0) <= ALONE and odds.prod() <= MAX_LUCK
+    return set(sizes) if is_round_throughout else _of_curve(table, precision.error(table))
 
 
 def _together(parts: Iterable[Left]) -> Left:
@@ -135,9 +135,9 @@ def _of_levels(table: Array, precision: Precision) -> Left:
 
 def _of_waves(fit: waves.Fit) -> Left:
     parts: list[Left] = []
-    if not fit.has_short_amplitudes:
+    if not fit.has_round_amplitudes:
         parts.append(None if fit.levels is None else set(fit.levels))
-    if not fit.has_short_frequencies:
+    if not fit.has_round_frequencies:
         parts.append(_of_curve(fit.frequencies, fit.frequency_errors) if len(fit.frequencies) else None)
     return _together(parts)
 
@@ -147,7 +147,7 @@ def _of_curve(values: Array, errors: Array) -> Left:
     sizes = abs(values).ravel()
     if values.size > FEW:
         return {sizes[0], sizes[len(sizes) // 2], sizes[-1]} if _is_smooth(values, errors) else None
-    left = set(sizes[~is_short(values, errors, ALONE)])
+    left = set(sizes[~is_round(values, errors, ALONE)])
     return set(sizes[:2]) if len(left) > 2 and _has_one_ratio(values, errors) else left
 
 

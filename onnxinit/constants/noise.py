@@ -10,7 +10,16 @@ from itertools import pairwise
 import numpy as np
 
 from onnxinit.constants.rebuild import MAX_LUCK, distinct_part, without_broadcast
-from onnxinit.constants.short import ALONE, FEW, SINGLE_EPS, Array, Precision, chance, chance_with_roots, distinct
+from onnxinit.constants.round_numbers import (
+    ALONE,
+    FEW,
+    SINGLE_EPS,
+    Array,
+    Precision,
+    chance,
+    chance_with_roots,
+    distinct,
+)
 
 FIT = 0.01  # how closely four neighbours must lie on a curve. One run of noise in fifty does.
 LOOSE_FIT = 0.05  # the most that rounding excuses
@@ -56,17 +65,17 @@ def is_noise(values: Array, precision: Precision) -> bool:
 
 
 def hints_at_formula(values: Array, precision: Precision) -> bool:
-    """Whether it is mirrored or tiled, or many values are short or recur in a type too fine for chance."""
+    """Whether it is mirrored or tiled, or many values are round or recur in a type too fine for chance."""
     sizes = abs(without_broadcast(values)).astype(np.float64).ravel()
     sizes = sizes[sizes != 0]
     levels = distinct(sizes)
     sample = levels[:: len(levels) // SMALL + 1]
-    are_short = np.count_nonzero(chance(sample, precision.error(sample)) <= ALONE) > MIN_SHARE * len(sample)
+    are_round = np.count_nonzero(chance(sample, precision.error(sample)) <= ALONE) > MIN_SHARE * len(sample)
     recur = 0 < precision.eps <= SINGLE_EPS and FEW < len(levels) <= (1 - MIN_SHARE) * len(sizes)
     table = without_broadcast(values)
     is_square = table.ndim == 2 and len(table) == table.shape[1]
     mirrors = np.array_equal(table, np.flip(table)) or (is_square and np.array_equal(table, table.T))
-    return bool(recur or are_short or (len(levels) > 2 and (mirrors or table.size < values.size)))
+    return bool(recur or are_round or (len(levels) > 2 and (mirrors or table.size < values.size)))
 
 
 def _size_once(table: Array, levels: int) -> int:
@@ -113,8 +122,8 @@ def _compresses(table: Array) -> bool:
     levels, ranks = np.unique(table, return_inverse=True)
     ranks = ranks.reshape(table.shape).astype(np.uint8 if len(levels) <= 256 else np.uint32)
 
-    def cost(codes: Array) -> int:
-        return len(zlib.compress(codes.tobytes())) - len(zlib.compress(bytes(codes.nbytes)))
+    def cost(quantized: Array) -> int:
+        return len(zlib.compress(quantized.tobytes())) - len(zlib.compress(bytes(quantized.nbytes)))
 
     shuffled = cost(np.random.default_rng(0).permutation(ranks.ravel()))
     orders = (order for run in (ranks.ravel(), ranks.T.ravel()) for order in (run, np.diff(run, prepend=run[:1])))

@@ -1,4 +1,4 @@
-"""Keep what you can rebuild: undo a table's structure until a few short numbers are left.
+"""Keep what you can rebuild: undo a table's structure until a few round numbers are left.
 
 Each step checks that it gives the values back to within rounding, so a table that passes reveals those numbers and
 how they combine. Few distinct values, many zeros and low precision prove nothing: pruning, clustering and rounding
@@ -13,8 +13,8 @@ import numpy as np
 
 from onnxinit.constants.curves import COMPUTED, is_bell, is_progression, is_window
 from onnxinit.constants.filters import is_filter_bank
-from onnxinit.constants.patterns import MAX_LOOSE, MAX_SHARE_LEFT, count_numbers
-from onnxinit.constants.short import (
+from onnxinit.constants.integers import MAX_LOOSE, MAX_SHARE_LEFT, count_numbers
+from onnxinit.constants.round_numbers import (
     ALONE,
     FEW,
     LIKELY,
@@ -26,7 +26,7 @@ from onnxinit.constants.short import (
     chance,
     distinct,
     is_plain,
-    is_short,
+    is_round,
 )
 from onnxinit.constants.waves import is_wave_table
 
@@ -50,16 +50,16 @@ def rebuild(values: Array, precision: Precision) -> str | None:
     table = distinct_part(values)
     table = table if table.dtype == np.float32 and table.size > MAX_WEIGHED else table.astype(np.float64)
     if table.size <= FEW:
-        if precision.is_exact or are_short(table, precision, ALONE):
-            return "a short number" if table.size == 1 else "a few short numbers"
+        if precision.is_exact or are_round(table, precision, ALONE):
+            return "a round number" if table.size == 1 else "a few round numbers"
         flat = table.ravel()
         return "a progression" if precision.eps < COMPUTED and is_progression(flat, precision.error(flat)) else None
     recipe = _recipe(table, precision, MAX_SPLITS)
     return recipe.name if recipe and not _may_be_luck(table, precision, recipe) else None
 
 
-def are_short(values: Array, precision: Precision, odds: float) -> bool:
-    """Whether a few numbers are all short, at these odds for all of them together."""
+def are_round(values: Array, precision: Precision, odds: float) -> bool:
+    """Whether a few numbers are all round, at these odds for all of them together."""
     sizes = distinct(abs(values.astype(np.float64)))
     errors = precision.error(sizes)
     longer = ~is_plain(sizes, errors)
@@ -111,8 +111,8 @@ def _loose_numbers(table: Array, levels: int) -> float:
 
 def _recipe(table: Array, precision: Precision, splits: int) -> Recipe | None:
     table = without_broadcast(table)
-    if table.size <= FEW and (precision.is_exact or is_short(table, precision.error(table), SUPPORTED).all()):
-        return Recipe("a few short numbers", len(distinct(table)))
+    if table.size <= FEW and (precision.is_exact or is_round(table, precision.error(table), SUPPORTED).all()):
+        return Recipe("a few round numbers", len(distinct(table)))
     best = None
     for recipe in filter(None, _recipes(table, precision, splits)):
         best = recipe if best is None or recipe.numbers < best.numbers else best
@@ -123,8 +123,8 @@ def _recipe(table: Array, precision: Precision, splits: int) -> Recipe | None:
 
 def _recipes(table: Array, precision: Precision, splits: int) -> Iterator[Recipe | None]:
     is_coarse = precision.eps > ALONE  # In float8 and float4, any values are nearly a product or a curve.
-    steps = (_formula, _paired_formulas, rebuild_pattern, _masked, _product)
-    for step in (rebuild_pattern,) if precision.is_exact or is_coarse else steps:
+    steps = (_formula, _paired_formulas, rebuild_integers, _masked, _product)
+    for step in (rebuild_integers,) if precision.is_exact or is_coarse else steps:
         yield step(table, precision)
     yield _repeats(table, precision, splits)
     for parts in parts_of(table) if splits else ():
@@ -174,25 +174,25 @@ def _paired_formulas(table: Array, precision: Precision) -> Recipe | None:
     return _formula(first, precision) and _formula(second, precision)
 
 
-def rebuild_pattern(table: Array, precision: Precision) -> Recipe | None:
-    """Whole multiples of a short unit, or a few levels, in an order that repeats or counts up."""
+def rebuild_integers(table: Array, precision: Precision) -> Recipe | None:
+    """Whole multiples of a round unit, or a few levels, in an order that repeats or counts up."""
     levels = distinct(table)
     gaps = np.diff(distinct(np.append(abs(levels), 0)))
     unit = abs(levels).max() / np.rint(abs(levels).max() / gaps.min())
     wholes, errors = np.rint(levels / unit), precision.error(levels) + COMPUTED * abs(levels)
     on_grid = (abs(levels - wholes * unit) <= 2 * errors).all() and (errors < unit / MAX_PARTS).all()
     if precision.is_exact:
-        codes, extra = table, 0
-    elif on_grid and abs(wholes).max() < MAX_WHOLE and is_short(unit, errors.max() / abs(wholes).max(), SUPPORTED):
-        codes, extra = np.rint(table / unit), 0
-    elif len(levels) <= FEW and is_short(levels, precision.error(levels), SUPPORTED).all():
-        codes, extra = np.searchsorted(levels, table), len(levels) - 2
+        quantized, extra = table, 0
+    elif on_grid and abs(wholes).max() < MAX_WHOLE and is_round(unit, errors.max() / abs(wholes).max(), SUPPORTED):
+        quantized, extra = np.rint(table / unit), 0
+    elif len(levels) <= FEW and is_round(levels, precision.error(levels), SUPPORTED).all():
+        quantized, extra = np.searchsorted(levels, table), len(levels) - 2
     elif np.isfinite(levels).all() and len(levels) > 2 and is_progression(levels, precision.error(levels)):
-        codes, extra = np.searchsorted(levels, table), 1
+        quantized, extra = np.searchsorted(levels, table), 1
     else:
         return None
     is_tiny_filter = table.ndim > 2 and table.size * math.log2(len(levels)) <= FORMULA_NUMBERS * NUMBER_BITS
-    count = FORMULA_NUMBERS if is_tiny_filter else count_numbers(codes)
+    count = FORMULA_NUMBERS if is_tiny_filter else count_numbers(quantized)
     if count is None or count > MAX_SHARE_LEFT * table.size:
         return None
     return Recipe("a mask" if len(levels) == 2 else "a regular grid", count + extra)
@@ -210,12 +210,12 @@ def _masked(table: Array, precision: Precision) -> Recipe | None:
 
 
 def _product(table: Array, precision: Precision) -> Recipe | None:
-    """An outer or a Kronecker product. It has one scale, which must be short, and two factors, each up to a scale."""
+    """An outer or a Kronecker product. It has one scale, which must be round, and two factors, each up to a scale."""
     for left, right in factors_of(table, precision):
         ends, sums_to_one = _ends(table), abs(table.sum() - 1) <= (COMPUTED + precision.eps) * abs(table).sum()
         factors = [rebuild_factor(left, precision), rebuild_factor(right, precision)]
-        if None not in factors and (sums_to_one or is_short(ends, precision.error(ends), SUPPORTED).any()):
-            return Recipe("a product of short factors", sum(recipe.numbers for recipe in factors if recipe))
+        if None not in factors and (sums_to_one or is_round(ends, precision.error(ends), SUPPORTED).any()):
+            return Recipe("a product of round factors", sum(recipe.numbers for recipe in factors if recipe))
     return None
 
 

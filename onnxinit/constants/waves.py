@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxinit.constants.curves import COMPUTED, MAX_PEAK, MIN_RUN, is_progression, is_window
-from onnxinit.constants.patterns import count_numbers
-from onnxinit.constants.short import ALONE, FEW, SUPPORTED, Array, Precision, distinct, is_short
+from onnxinit.constants.integers import count_numbers
+from onnxinit.constants.round_numbers import ALONE, FEW, SUPPORTED, Array, Precision, distinct, is_round
 
 FITTED_ROWS, CHECKED_VALUES, SCOUTED_COLUMNS = 32, 1 << 18, 6  # at a time
 LAST_ROUNDS = 6  # of Newton's method over the whole table, after one for each doubling of its reach
@@ -17,7 +17,7 @@ START_TURN = 0.02  # radians over the whole table, for the slowest first guess
 SLOW_SPAN = 0.4  # of the amplitude, over the first rows
 EDGE_GAINS = (1, 0.5, math.sqrt(0.5))  # Inverse Fourier bases and orthonormal DCTs weigh their ends less.
 MAX_DOUBT = 0.02  # of a frequency. A wave too slow to tell it better reveals no more than that it is slow.
-MAX_PATTERN_NUMBERS = 6  # that say which rows are padding, or which columns are negated
+MAX_INTEGER_NUMBERS = 6  # that say which rows are padding, or which columns are negated
 
 
 class _Waves(NamedTuple):
@@ -48,18 +48,18 @@ class Fit(NamedTuple):
         return levels if len(levels) <= 2 and np.ptp(sizes) <= np.ptp(levels) + 2 * noise else None
 
     @property
-    def has_short_amplitudes(self) -> bool:
-        """Whether they are one or two short numbers, or a window."""
+    def has_round_amplitudes(self) -> bool:
+        """Whether they are one or two round numbers, or a window."""
         if (levels := self.levels) is not None:
-            return bool(is_short(levels, self.amplitude_errors.min(), SUPPORTED).all())
+            return bool(is_round(levels, self.amplitude_errors.min(), SUPPORTED).all())
         return is_window(self.amplitudes, self.amplitude_errors)
 
     @property
-    def has_short_frequencies(self) -> bool:
+    def has_round_frequencies(self) -> bool:
         """Whether they are a progression."""
         ladder, errors = self.frequencies, self.frequency_errors
         if len(ladder) < MIN_RUN:
-            return len(ladder) > 0 and bool(is_short(ladder, errors, ALONE).all())
+            return len(ladder) > 0 and bool(is_round(ladder, errors, ALONE).all())
         count = len(self.amplitudes) // 2  # of the frequencies, or half of it, with those too slow to tell
         return any(is_progression(ladder / unit, errors / unit, count) for unit in (1, math.pi))
 
@@ -69,7 +69,7 @@ def is_wave_table(matrix: Array, precision: Precision) -> bool:
     if len(matrix) < 4 and not _starts_at_zero(matrix, precision):
         return False
     fit = next(fits(matrix, precision), None)
-    return fit is not None and fit.has_short_amplitudes and fit.has_short_frequencies
+    return fit is not None and fit.has_round_amplitudes and fit.has_round_frequencies
 
 
 def fits(matrix: Array, precision: Precision) -> Iterator[Fit]:
@@ -132,10 +132,10 @@ def _amplitude_of(wave: Array) -> float:
 
 def _is_regular(flags: Array) -> bool:
     """A learned mask, or learned signs, may have been multiplied in."""
-    if np.count_nonzero(np.diff(flags)) <= MAX_PATTERN_NUMBERS:
+    if np.count_nonzero(np.diff(flags)) <= MAX_INTEGER_NUMBERS:
         return True
     count = count_numbers(flags != flags[0])
-    return count is not None and count <= MAX_PATTERN_NUMBERS
+    return count is not None and count <= MAX_INTEGER_NUMBERS
 
 
 def _are_negated(waves: _Waves) -> Array:

@@ -14,22 +14,22 @@ from onnxinit.draw.samplers import TRUNCATED_STD, TRUNCATION
 from onnxinit.draw.values import Draw
 
 _BOUNDS = {"uniform": math.sqrt(3), "truncated": TRUNCATION / TRUNCATED_STD}  # in deviations
-_WIDEST_TOP = 2**23 - 1  # Wider types hold sums, and float32 could not name their top code.
+_WIDEST_TOP = 2**23 - 1  # Wider types hold sums, and float32 could not name their top level.
 _FINE_STEP = 0.1  # in deviations. Rounding to a finer one changes the variance by under a thousandth.
-TABLES_KEPT = 32  # of 128 KiB each. The layers of a model have few spreads between them.
+TABLES_KEPT = 32  # of 128 KiB each. The layers of a model have few different stds.
 
 
 class Grid(NamedTuple):
-    """The codes of a quantized type, used symmetrically about `middle`."""
+    """The levels of a quantized type, used symmetrically about `middle`."""
 
     top: float  # the largest distance from the middle
     middle: int = 0
     integer: bool = True
-    levels: tuple[float, ...] = ()  # what each code stands for, if they are few and uneven
+    levels: tuple[float, ...] = ()  # what each level stands for, if they are few and uneven
 
     @classmethod
     def of(cls, dtype: np.dtype[Any], span: tuple[int, int] | None, levels: tuple[float, ...] = ()) -> "Grid":
-        """`span` has the lowest and the highest code of an integer type."""
+        """`span` has the lowest and the highest level of an integer type."""
         if span:
             middle = (sum(span) + 1) // 2
             return cls(max(min(span[1] - middle, _WIDEST_TOP), 1), middle)
@@ -39,7 +39,7 @@ class Grid(NamedTuple):
 
     @property
     def needs_no_scale(self) -> bool:
-        """Whether the codes are floats of half precision or more."""
+        """Whether the quantized values are floats of half precision or more."""
         return not self.integer and self.top >= float(np.finfo(np.float16).max)
 
     def reach(self, draw: Draw) -> float:
@@ -51,7 +51,7 @@ class Grid(NamedTuple):
         return abs(draw.mean) + draw.std * _BOUNDS.get(draw.rnd_type, min(4.0, 0.9 + 0.45 * math.log2(count)))
 
     def divisor(self, draw: Draw, scale: float) -> float:
-        """What to divide by before rounding, so that codes times `scale` have the draw's variance."""
+        """What to divide by before rounding, so that quantized values times `scale` have the draw's variance."""
         draw = draw.envelope
         if draw.mean or not draw.std:
             return scale
@@ -94,7 +94,7 @@ class _Format(NamedTuple):
     grid: Grid | None
     divisor: float
 
-    def codes(self, values: NDArray[Any]) -> NDArray[Any]:
+    def quantized(self, values: NDArray[Any]) -> NDArray[Any]:
         if self.grid:
             values *= 1 / self.divisor
             np.clip(values, -self.grid.top, self.grid.top, out=values)
@@ -109,8 +109,8 @@ class _Format(NamedTuple):
                     return values.astype(np.int8)
         return (values > 0 if self.dtype.kind == "b" else values).astype(self.dtype, copy=False)
 
-    def packed(self, codes: NDArray[Any]) -> NDArray[np.uint8]:
-        return _pack(codes.view(np.uint8), self.bits) if self.bits < 8 else codes.view(np.uint8)
+    def packed(self, quantized: NDArray[Any]) -> NDArray[np.uint8]:
+        return _pack(quantized.view(np.uint8), self.bits) if self.bits < 8 else quantized.view(np.uint8)
 
 
 class Encoded:
@@ -130,26 +130,26 @@ class Encoded:
             table = _encoded_rows(self._format, draw.rnd_type, draw.mean, draw.std)
             return table.take(draw.rows(index, count), mode="wrap").view(np.uint8).data  # the fastest mode
         if draw.is_fill:
-            codes = self._format.codes(np.array([draw.mean], np.float64)).repeat(count)
+            quantized = self._format.quantized(np.array([draw.mean], np.float64)).repeat(count)
         else:
-            codes = self._format.codes(draw.values(index, index * self.step, count))
-        return self._format.packed(codes).data
+            quantized = self._format.quantized(draw.values(index, index * self.step, count))
+        return self._format.packed(quantized).data
 
 
 @lru_cache(TABLES_KEPT)
 def _encoded_rows(to: _Format, rnd_type: str, mean: float, std: float) -> NDArray[np.uint16]:
-    codes = to.codes(quantiles(rnd_type) * np.float32(std) + np.float32(mean))
-    return to.packed(codes.take(ranks(lanes_for(to.bits)).ravel())).view(np.uint16)
+    quantized = to.quantized(quantiles(rnd_type) * np.float32(std) + np.float32(mean))
+    return to.packed(quantized.take(ranks(lanes_for(to.bits)).ravel())).view(np.uint16)
 
 
-def _pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """Pack codes of under a byte, the first in the lowest bits, as ONNX does."""
+def _pack(quantized: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """Pack quantized values of under a byte, the first in the lowest bits, as ONNX does."""
     if 8 % bits:
-        spread = np.unpackbits(codes[:, None], axis=1, count=bits, bitorder="little")
-        return np.packbits(spread, bitorder="little")
+        bit_rows = np.unpackbits(quantized[:, None], axis=1, count=bits, bitorder="little")
+        return np.packbits(bit_rows, bitorder="little")
     each = 8 // bits
-    codes = np.concatenate([codes, np.zeros(-len(codes) % each, np.uint8)]) & np.uint8(2**bits - 1)
-    words = codes.view(f"<u{each}")
+    quantized = np.concatenate([quantized, np.zeros(-len(quantized) % each, np.uint8)]) & np.uint8(2**bits - 1)
+    words = quantized.view(f"<u{each}")
     packed: NDArray[Any] = words.copy()
     for place in range(1, each):
         packed |= words >> place * (8 - bits)

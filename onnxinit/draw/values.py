@@ -10,7 +10,7 @@ from numpy.random import SFC64
 from numpy.typing import NDArray
 
 from onnxinit.draw import quantiles
-from onnxinit.draw.patterns import Along, Lines, Sparse
+from onnxinit.draw.overlays import Along, ChannelAffine, Sparse
 from onnxinit.draw.samplers import SAMPLERS, Floats, gaussian, stream
 
 BLOCK_VALUES = 1 << 17  # half a megabyte, which stays in a core's cache. Changing it changes every draw.
@@ -21,7 +21,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 @dataclass(frozen=True, eq=False)
 class Draw:
-    """Independent values around a mean. With no spread it is a fill."""
+    """Independent values around a mean. With a std of 0 it is a fill."""
 
     mean: float = 0
     std: float = 0
@@ -29,18 +29,18 @@ class Draw:
     key: str = ""
     _: KW_ONLY
     period: int = 0  # It repeats a block of so many values.
-    lines: tuple[Lines, ...] = ()  # laid over the values, in order
+    affines: tuple[ChannelAffine, ...] = ()  # laid over the values, in order
     sparse: Sparse | None = None
     lanes: int = 0  # It picks rows of so many quantiles, which suit a narrow type.
 
     @property
     def is_fill(self) -> bool:
-        return not self.std and not self.lines
+        return not self.std and not self.affines
 
     @property
     def picks_rows(self) -> bool:
         """Whether its blocks are rows of quantiles and nothing more, which can then be encoded ahead."""
-        return type(self) is Draw and bool(self.lanes and self.std) and not (self.period or self.lines or self.sparse)
+        return type(self) is Draw and bool(self.lanes and self.std) and not (self.period or self.affines or self.sparse)
 
     def narrowed(self, size: int, bits: int) -> "Draw":
         """Return one that suits a tensor of this size and width. A small one would not repay a table."""
@@ -50,17 +50,19 @@ class Draw:
     def envelope(self) -> "Draw":
         """Plain values that are as large as those of its largest channel, for a quantizer to make room for."""
         mean, std = self.mean, self.std * (self.sparse.gain if self.sparse else 1)
-        for lines in self.lines:
-            mean, std = (0, lines.sizes(math.hypot(mean, std)).max()) if std else (lines.sizes(mean).max(), 0)
+        for affines in self.affines:
+            mean, std = (0, affines.sizes(math.hypot(mean, std)).max()) if std else (affines.sizes(mean).max(), 0)
         return Draw(float(mean), float(std), self.rnd_type)
 
     def moments(self) -> tuple[float, float]:
         """The mean and the std of the whole tensor. Padding rows do not count."""
         mean, std = self.mean, self.std
-        for lines in (each for each in self.lines if each.shifts or (each.gains.values**2 != each.gains.values).any()):
-            square = np.mean(lines.sizes(math.hypot(mean, std)) ** 2)
-            mean = mean * lines.gains.values.mean() + (
-                lines.shifts.values.mean() if lines.shifts and not lines.weights else 0
+        for affines in (
+            each for each in self.affines if each.shifts or (each.gains.values**2 != each.gains.values).any()
+        ):
+            square = np.mean(affines.sizes(math.hypot(mean, std)) ** 2)
+            mean = mean * affines.gains.values.mean() + (
+                affines.shifts.values.mean() if affines.shifts and not affines.weights else 0
             )
             std = math.sqrt(max(square - mean**2, 0))
         return float(mean), float(std)
@@ -75,8 +77,8 @@ class Draw:
             values = self.block(index, count)
         if self.sparse:
             values *= np.float32(self.sparse.gain)
-        for lines in self.lines:
-            lines.apply(values, start)
+        for affines in self.affines:
+            affines.apply(values, start)
         if self.sparse:
             values[~self.sparse.mask(self.key, self._places(start, count))] = 0
         return values
@@ -96,11 +98,11 @@ class Draw:
     def block(self, index: int, count: int) -> Floats:
         return self._sample(str(index), count)
 
-    def turnable(self, shape: tuple[int, ...]) -> "Draw":
+    def transposable(self, shape: tuple[int, ...]) -> "Draw":
         """Return one for a matrix of this shape whose transpose can be drawn too."""
         return Tiled(**vars(self), shape=(shape[0], shape[1]))
 
-    def turned(self) -> "Draw":
+    def transpose(self) -> "Draw":
         """Return the transpose of one that is turnable."""
         return self
 
@@ -122,16 +124,16 @@ class Draw:
 
 
 @dataclass(frozen=True, eq=False)
-class _Turnable(Draw):
+class _Transposable(Draw):
     shape: tuple[int, ...] = ()
     transposed: bool = False  # the transpose of the matrix with this key and shape
 
-    def turnable(self, shape: tuple[int, ...]) -> Draw:
+    def transposable(self, shape: tuple[int, ...]) -> Draw:
         return self
 
-    def turned(self) -> Draw:
-        lines = tuple(each.turned(math.prod(self.shape)) for each in self.lines)
-        return replace(self, transposed=not self.transposed, lines=lines)
+    def transpose(self) -> Draw:
+        affines = tuple(each.transpose(math.prod(self.shape)) for each in self.affines)
+        return replace(self, transposed=not self.transposed, affines=affines)
 
     def _places(self, start: int, count: int) -> NDArray[np.int64]:
         places = super()._places(start, count)
@@ -142,7 +144,7 @@ class _Turnable(Draw):
 
 
 @dataclass(frozen=True, eq=False)
-class Tiled(_Turnable):
+class Tiled(_Transposable):
     """A matrix drawn in tiles, so that it and its transpose can each be streamed row by row."""
 
     def _tile(self) -> tuple[int, int]:
@@ -163,7 +165,7 @@ class Tiled(_Turnable):
 
 
 @dataclass(frozen=True, eq=False)
-class Orthogonal(_Turnable):
+class Orthogonal(_Transposable):
     """A stack of matrices with orthogonal rows or columns, uniform over all such (Mezzadri 2007, math-ph/0609050)."""
 
     out_axis: int = 0  # in `shape`, which is that of one matrix of the stack, as stored

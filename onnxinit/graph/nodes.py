@@ -132,7 +132,7 @@ class Graph:
     opsets: dict[str, int]
 
     @property
-    def feeds(self) -> list[Value]:
+    def inputs(self) -> list[Value]:
         """The inputs that a run must be given."""
         return [value for value in self.main.inputs if not value.stored]
 

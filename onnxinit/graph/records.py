@@ -1,7 +1,7 @@
 """What PyTorch's exporters and ONNX Runtime GenAI's builder record of where each stored value came from.
 
 A record fails closed: it counts only in a form that is known to be complete, and a value that it does not name has no
-source.
+provenance.
 """
 
 import re
@@ -34,10 +34,10 @@ _ATTRIBUTE_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)+|[A-Za-z_]+")  # Tools number
 _GENAI_CODE = re.compile(r"/?model/constants/[A-Z0-9]+/[-\d\[]")  # The name spells the value out.
 
 
-class Source(Enum):
-    """From the least trained to the most. A value that was folded from several has the last of their sources."""
+class Provenance(Enum):
+    """From the least trained to the most. A value that was folded from several has the last of their provenances."""
 
-    CODE = auto()  # written in the model's source, or computed by it
+    CODE = auto()  # written in the model's code, or computed by it
     UNSAVED = auto()  # none of the saved state, as far as the record says: a formula, or a cache of learned values
     BUFFER = auto()  # saved with the parameters but given no gradient: a filter bank, or a running mean
     UNKNOWN = auto()  # never returned, since it is the same as no record
@@ -45,31 +45,33 @@ class Source(Enum):
     PARAMETER = auto()
 
 
-def find_sources(graph: Graph) -> dict[Stored, Source]:
-    """Return the source of each value that has a record. A record that takes most weights for code is void."""
+def find_provenance(graph: Graph) -> dict[Stored, Provenance]:
+    """Return the provenance of each value that has a record. A record that takes most weights for code is void."""
     proto = graph.model.proto
     signature = next((entry.value for entry in proto.graph.metadata_props if entry.key == SIGNATURE), None)
     is_pytorch = proto.producer_name == "pytorch"
     tensors = [holding for holding in graph.holdings if holding.values]
     found = _dynamo(proto, str(signature), tensors) if signature else {}
     is_simplified = any(str(entry.key).startswith("onnxsim.") for entry in proto.metadata_props)
-    constants = {each.stored: Source.CODE for each in tensors if _is_legacy_code(each, is_pytorch, is_simplified)}
+    constants = {each.stored: Provenance.CODE for each in tensors if _is_legacy_code(each, is_pytorch, is_simplified)}
     if not signature and is_pytorch and constants:
-        found = {stored: Source.STATE for stored, *_ in tensors if not _LEGACY_RESULT.search(stored.name)}
-    found |= constants | {stored: Source.CODE for stored, *_ in tensors if _GENAI_CODE.match(stored.name)}
-    weights = [found.get(stored) is Source.CODE for stored in _weights(graph)] if found else []
+        found = {stored: Provenance.STATE for stored, *_ in tensors if not _LEGACY_RESULT.search(stored.name)}
+    found |= constants | {stored: Provenance.CODE for stored, *_ in tensors if _GENAI_CODE.match(stored.name)}
+    weights = [found.get(stored) is Provenance.CODE for stored in _weights(graph)] if found else []
     if 2 * sum(weights) >= len(weights) > 0:  # torch.jit.freeze writes every parameter as a Constant node.
         return {}
     for stored, _, owners in graph.holdings if is_pytorch else ():
         # Optimizers fold parameters into the attributes of layers and of their own operators.
         if owners and all(not node.proto.domain and node.facts.kind is not Kind.LAYER for node, _ in owners):
-            found[stored] = Source.CODE
+            found[stored] = Provenance.CODE
     return found
 
 
-def is_module_state(stored: Stored, source: Source | None) -> bool:
+def is_module_state(stored: Stored, provenance: Provenance | None) -> bool:
     """Whether it is itself a parameter or a saved buffer, and not a size that the exporter folded."""
-    is_saved = source in (Source.BUFFER, Source.STATE, Source.PARAMETER) and "lifted_tensor" not in stored.name
+    is_saved = (
+        provenance in (Provenance.BUFFER, Provenance.STATE, Provenance.PARAMETER) and "lifted_tensor" not in stored.name
+    )
     return is_saved and bool(_ATTRIBUTE_PATH.fullmatch(stored.name))
 
 
@@ -96,7 +98,7 @@ def _parse_signature(signature: str) -> list[re.Match[str]]:
     return [] if None in parsed else list(filter(None, parsed))
 
 
-def _sources_of_inputs(entries: list[re.Match[str]], present: set[str]) -> dict[str, Source]:
+def _provenance_of_inputs(entries: list[re.Match[str]], present: set[str]) -> dict[str, Provenance]:
     """By name and by target. `present` has the names that the graph's values have, or were folded from."""
     # A lifted tensor is a literal of the forward pass, or a parameter that the model reads through a dict. The
     # signature then lists that parameter too, and the graph lacks it.
@@ -106,31 +108,33 @@ def _sources_of_inputs(entries: list[re.Match[str]], present: set[str]) -> dict[
     for entry in entries:
         kind, target = entry["kind"], entry["target"] or entry["name"]
         if kind == "PARAMETER":
-            source = Source.PARAMETER
+            provenance = Provenance.PARAMETER
         elif kind == "BUFFER":
-            source = Source.CODE if entry["persistent"] == "False" else Source.BUFFER
+            provenance = Provenance.CODE if entry["persistent"] == "False" else Provenance.BUFFER
         elif kind == "CONSTANT_TENSOR" and "lifted_tensor" not in target:
-            source = Source.UNSAVED
+            provenance = Provenance.UNSAVED
         else:
-            source = Source.STATE if kind == "CONSTANT_TENSOR" and lacks_parameters else Source.UNKNOWN
-        inputs[entry["name"]] = inputs[target] = source
+            provenance = Provenance.STATE if kind == "CONSTANT_TENSOR" and lacks_parameters else Provenance.UNKNOWN
+        inputs[entry["name"]] = inputs[target] = provenance
     return inputs
 
 
-def _source_of_fold(names: list[str], inputs: dict[str, Source]) -> Source:
+def _provenance_of_fold(names: list[str], inputs: dict[str, Provenance]) -> Provenance:
     """The names are those of inputs, of literals, and of the results in between, which the signature lacks."""
-    sources = {inputs[name] for name in names if name in inputs}
+    provenances = {inputs[name] for name in names if name in inputs}
     lacking = [name for name in names if name not in inputs and not _DYNAMO_CODE.fullmatch(name)]
     if any("." in name for name in lacking):  # A rewrite made it, such as the bias of a folded BatchNorm.
-        sources.add(Source.STATE)
+        provenances.add(Provenance.STATE)
     elif len(lacking) == len(names):
-        sources.add(Source.UNKNOWN)
-    elif lacking and not sources:  # Any of them may be what the signature forgot, so no few numbers are vouched for.
-        sources.add(Source.UNSAVED)
-    return max(sources, key=lambda source: source.value, default=Source.CODE)
+        provenances.add(Provenance.UNKNOWN)
+    elif (
+        lacking and not provenances
+    ):  # Any of them may be what the signature forgot, so no few numbers are vouched for.
+        provenances.add(Provenance.UNSAVED)
+    return max(provenances, key=lambda provenance: provenance.value, default=Provenance.CODE)
 
 
-def _dynamo(proto: ModelProto, signature: str, tensors: list[Holding]) -> dict[Stored, Source]:
+def _dynamo(proto: ModelProto, signature: str, tensors: list[Holding]) -> dict[Stored, Provenance]:
     if not (entries := _parse_signature(signature)):
         return {}
     folded = {
@@ -141,15 +145,15 @@ def _dynamo(proto: ModelProto, signature: str, tensors: list[Holding]) -> dict[S
         if entry.key == FOLDED_FROM
     }
     present = {stored.name for stored, *_ in tensors}.union(*folded.values())
-    found, inputs = {}, _sources_of_inputs(entries, present)
+    found, inputs = {}, _provenance_of_inputs(entries, present)
     for stored, *_ in tensors:
         if stored.name in inputs:
             found[stored] = inputs[stored.name]
         elif stored.name in folded:
-            found[stored] = _source_of_fold(folded[stored.name], inputs)
+            found[stored] = _provenance_of_fold(folded[stored.name], inputs)
         elif folded and _DYNAMO_CODE.fullmatch(stored.name):  # With no marks at all, a tool has dropped them.
-            found[stored] = Source.CODE
-    return {stored: source for stored, source in found.items() if source is not Source.UNKNOWN}
+            found[stored] = Provenance.CODE
+    return {stored: provenance for stored, provenance in found.items() if provenance is not Provenance.UNKNOWN}
 
 
 def _weights(graph: Graph) -> set[Stored]:

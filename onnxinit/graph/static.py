@@ -15,14 +15,18 @@ def mark_static(nodes: list[Node]) -> None:
             results = node.outputs[:1]
             for unit in filter(None, node.outputs[1:]):
                 unit.static = True
-        if kind is Kind.CONTROL or node.bodies or not (kind is Kind.SOURCE or any(v.static for v in node.inputs if v)):
+        if (
+            kind is Kind.CONTROL
+            or node.bodies
+            or not (kind is Kind.GENERATOR or any(v.static for v in node.inputs if v))
+        ):
             continue
         if node.has(Trait.PICKS_ALONG_AXIS) and _is_lookup(node):
             node.facts = LOOKUP
             continue
         operands = node.operands()
         combines = operands and all(value.static for value in operands)
-        if kind is Kind.SOURCE or (combines and (kind not in (Kind.LAYER, Kind.NORM) or _composes(node))):
+        if kind is Kind.GENERATOR or (combines and (kind not in (Kind.LAYER, Kind.NORM) or _composes(node))):
             bulk = _bulk(node, operands)
             for value in results:
                 if value and not value.stored:
@@ -40,7 +44,7 @@ def placeholder_shape(node: Node) -> tuple[int, ...] | None:
     """The shape of a ConstantOfShape that could stand in for a parameter: a float one, of a stored shape."""
     given, fill = node.input(0), node.attribute("value")
     stored = given.stored if given else None
-    if not stored or stored.source or stored.dtype.kind != "i" or (fill and not is_float(fill.data_type)):
+    if not stored or stored.payload or stored.dtype.kind != "i" or (fill and not is_float(fill.data_type)):
         return None
     shape = tuple(stored.read().tolist())
     return shape if min(shape, default=0) > 0 else None

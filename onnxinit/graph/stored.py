@@ -11,7 +11,7 @@ from onnx import AttributeProto, TensorProto, numpy_helper
 
 from onnxinit.storage.checksums import tensor_checksum
 from onnxinit.storage.model import Model
-from onnxinit.storage.sources import Absent, InMemory, Readable, Source, whole
+from onnxinit.storage.payloads import Absent, InMemory, Payload, Readable, whole
 from onnxinit.storage.tensors import bits_of, dtype_of
 
 Array = NDArray[Any]
@@ -42,7 +42,7 @@ class Stored:
             self.shape = () if len(self.field) == 1 else (len(getattr(proto, self.field)),)
         self.size, self.dtype, self.bits = math.prod(self.shape), dtype_of(self.data_type), bits_of(self.data_type)
         self.is_float = is_float(self.data_type)
-        self.source = model.source(proto) if isinstance(proto, TensorProto) else None
+        self.payload = model.payload(proto) if isinstance(proto, TensorProto) else None
 
     @property
     def is_vector(self) -> bool:
@@ -54,23 +54,23 @@ class Stored:
 
     @property
     def absent(self) -> bool:
-        return type(self.source) is Absent
+        return type(self.payload) is Absent
 
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         """Return a run of the flattened values."""
-        stop, source = self.size if stop is None else min(stop, self.size), self.source
+        stop, payload = self.size if stop is None else min(stop, self.size), self.payload
         if isinstance(self.proto, AttributeProto):
             values = getattr(self.proto, self.field)
             return np.array(values[start:stop] if self.shape else [values][start:stop], self.dtype)
         if self.is_text:
             return np.array(self.proto.string_data[start:stop], object)
-        if source is None and self.bits >= 8 and (data := self.proto.raw_data):
+        if payload is None and self.bits >= 8 and (data := self.proto.raw_data):
             return np.frombuffer(data, self.dtype)[start:stop]
-        if source is None:
+        if payload is None:
             return numpy_helper.to_array(self.proto).ravel()[start:stop]
         first = start if self.bits >= 8 else start // 8 * 8
         begin, end = first * self.bits // 8, (stop * self.bits + 7) // 8
-        data = source.read(begin, end) if isinstance(source, Readable) else whole(source)[begin:end]
+        data = payload.read(begin, end) if isinstance(payload, Readable) else whole(payload)[begin:end]
         if self.bits >= 8:
             return np.frombuffer(data, self.dtype)
         run = TensorProto(data_type=self.data_type, dims=[stop - first], raw_data=data)
@@ -78,7 +78,7 @@ class Stored:
 
     def slabs(self, row_values: int = 1) -> Iterator[Array]:
         """Yield all the values, in runs of whole rows that stay small."""
-        count = -(-self.size // SLAB_VALUES) if self.source else 1
+        count = -(-self.size // SLAB_VALUES) if self.payload else 1
         step = max(1, -(-self.size // row_values // count)) * row_values
         return (self.read(start, start + step) for start in range(0, self.size, step))
 
@@ -92,8 +92,8 @@ class Stored:
         return None
 
     def checksum(self) -> int:
-        if isinstance(self.proto, TensorProto) and (source := self.model.source(self.proto)):
-            return tensor_checksum(self.data_type, source)
+        if isinstance(self.proto, TensorProto) and (payload := self.model.payload(self.proto)):
+            return tensor_checksum(self.data_type, payload)
         values = self.read()
         if self.is_text:
             data = repr(values.tolist()).encode()
@@ -117,12 +117,12 @@ class Stored:
         else:
             setattr(self.proto, self.field, values[0])
 
-    def assign(self, source: Source) -> None:
+    def assign(self, payload: Payload) -> None:
         if isinstance(self.proto, TensorProto):
-            self.model.assign(self.proto, source)
-            self.source = self.model.source(self.proto)
+            self.model.assign(self.proto, payload)
+            self.payload = self.model.payload(self.proto)
         else:
-            self._set(np.frombuffer(whole(source), self.dtype).tolist())
+            self._set(np.frombuffer(whole(payload), self.dtype).tolist())
 
 
 _FLOAT_TYPES = {number for name, number in TensorProto.DataType.items() if "FLOAT" in name or name == "DOUBLE"}

@@ -41,7 +41,7 @@ COUNTED = {Role.VOCABULARY, Role.GROUPS, Role.FEATURES}  # Their fresh values co
 OPERANDS = {Role.DATA, Role.ADDEND, Role.FACTOR, Role.STATE, Role.THRESHOLD, Role.WEIGHT}  # computed with
 
 
-class Fed(Enum):
+class InputMeaning(Enum):
     """What an integer input must be for a run on made-up tokens, with nothing before them."""
 
     TOKENS = auto()  # their number
@@ -61,7 +61,7 @@ class Kind(Enum):
     POOL = auto()  # works on each channel of an NC... tensor
     LAYER = auto()
     NORM = auto()
-    SOURCE = auto()  # makes values out of shapes and settings
+    GENERATOR = auto()  # makes values out of shapes and settings
     CONTROL = auto()  # its output is never a parameter, whatever its inputs
     OTHER = auto()
 
@@ -116,7 +116,6 @@ class Trait(Enum):
     KEEPS_INDICES = auto()  # an index stays one, perhaps shifted
     MATCHES = auto()  # tests for equality
     PREDICTS = auto()  # its first output is the number or the label of a class
-    RANDOM = auto()
 
     # Stored values, quantization and control flow
     HOLDS = auto()  # its attribute is its output
@@ -124,7 +123,7 @@ class Trait(Enum):
     QUANTIZES = auto()
     DEQUANTIZES = auto()
     MEASURES_SCALE = auto()  # quantizes by the range that it finds
-    KEEPS_CODES = auto()  # works on quantized values as they are
+    KEEPS_QUANTIZED = auto()  # works on quantized values as they are
     RANKS = auto()  # and keeps the first few
     FORGETS = auto()  # by a gate, whose bias is the third of eight parts
     ROUTES = auto()  # each token to a few experts
@@ -134,7 +133,7 @@ class Trait(Enum):
     SCANS = auto()
 
 
-Coding = tuple[int | None, int | None]  # the inputs that are a tensor's scale and its zero point
+QuantizationSlots = tuple[int | None, int | None]  # the inputs that are a tensor's scale and its zero point
 
 
 class Operator(NamedTuple):
@@ -151,23 +150,23 @@ class Operator(NamedTuple):
     projects: tuple[int, ...] = ()  # if not, the weights that multiply its first input before anything else happens
     power: float | None = None  # to which it raises its input
     bound: float | None = None  # on the size of its output
-    coded: Mapping[int, Coding] = {}  # by input
-    codes_output: Coding | None = None  # of its last output
+    quantized_inputs: Mapping[int, QuantizationSlots] = {}  # by input
+    quantized_output: QuantizationSlots | None = None  # of its last output
     outer_scales: Mapping[int, int] = {}  # a scale -> the input that scales it in turn
-    packing: str = ""  # the rule in structure/packing.py that says what its codes are, where their type does not
-    form_of: str = ""  # the plain operator that it is a fused or quantized form of
+    packing: str = ""  # the rule in structure/packing.py that says its real type, where the stored one does not
+    variant_of: str = ""  # the plain operator that it is a fused or quantized variant of
     as_float: str = ""  # the operator that it is between dequantizing its inputs and quantizing its output
     tables: Mapping[int, int] = {}  # an input of indices -> the table that they index
     past: tuple[int, ...] = ()  # the inputs that are a key-value cache
     statistics: tuple[int, ...] = ()  # the inputs that training averages, and gives no gradient
     paged: bool = False  # whose axes are (blocks, tokens, heads, size), and not (batch, heads, tokens, size)
-    fed: Mapping[int, Fed] = {}  # by input
+    meanings: Mapping[int, InputMeaning] = {}  # by input
     attributes: Mapping[str, Role] = {}  # those that may come from training
     known: bool = True
 
     @property
     def plain_names(self) -> list[str]:
-        return [name for name in (self.as_float, self.form_of) if name]
+        return [name for name in (self.as_float, self.variant_of) if name]
 
     def role(self, index: int) -> Role:
         return self.roles[min(index, len(self.roles) - 1)]

@@ -30,16 +30,16 @@ ROWS = [
     # With weights of their own
     *row("Attention", LAYER, _CACHED, T.SOFTMAX, layout="matmul", linear=False, projects="weights", past=("past",)),
     *row("DecoderMaskedSelfAttention", LAYER, f"{_CACHED}, beam_width: setting, cache_indirection: index", T.SOFTMAX,
-         layout="matmul", linear=False, projects="weights", past=("past",), form_of="Attention"),
+         layout="matmul", linear=False, projects="weights", past=("past",), variant_of="Attention"),
     *row("PackedAttention", LAYER, f"{_PROJECTED}, {_PACKED}", T.SOFTMAX, layout="matmul", linear=False,
-         projects="weights", form_of="Attention"),
+         projects="weights", variant_of="Attention"),
     *row("LongformerAttention", LAYER,
          "input, weight: weight, bias: bias, mask: index, global_weight: weight, global_bias: bias, global: index",
-         layout="matmul", linear=False, projects="weight global_weight", form_of="Attention"),
+         layout="matmul", linear=False, projects="weight global_weight", variant_of="Attention"),
     *row("DecoderAttention", LAYER,
          "query, key, q_weight: weight, kv_weight: weight, bias: bias, key_padding_mask: index, key_cache: state, "
          "value_cache: state, static_kv: setting, use_past: setting, has_layer_state: setting, "
-         "has_key_padding_mask: setting", T.SOFTMAX, layout="inner", linear=False, form_of="Attention"),
+         "has_key_padding_mask: setting", T.SOFTMAX, layout="inner", linear=False, variant_of="Attention"),
     # On projected queries, keys and values
     *row("MultiHeadAttention", OTHER,
          "query, key, value, bias: bias, key_padding_mask: index, attention_bias: addend, past_key: state, "

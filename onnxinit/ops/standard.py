@@ -6,22 +6,22 @@ from onnxinit.ops.facts import Kind, Role
 from onnxinit.ops.facts import Trait as T
 from onnxinit.ops.rows import row
 
-MOVE, POINTWISE, POOL, LAYER, NORM, SOURCE, CONTROL, OTHER = Kind
+MOVE, POINTWISE, POOL, LAYER, NORM, GENERATOR, CONTROL, OTHER = Kind
 SAME = (T.KEEPS_SHAPE, T.KEEPS_AXES, T.KEEPS_CHANNELS)
 RESIZED = (T.KEEPS_AXES, T.KEEPS_CHANNELS)
-SQUASHED = 1.02  # A squashing function often reaches its bound of 1, which a quantizer then keeps off its last code.
+SQUASHED = 1.02  # A squashing function often reaches its bound of 1, which a quantizer then keeps off its last level.
 RECURRENT = "X, W: weight, R: weight, B: bias, sequence_lens: index, initial_h: state"
 QLINEAR_INPUTS = "x, x_scale, x_zero_point, w: weight, w_scale, w_zero_point, y_scale, y_zero_point, B: bias"
 QLINEAR_WEIGHTED: dict[str, Any] = {
-    "coded": {"x": ("x_scale", "x_zero_point"), "w": ("w_scale", "w_zero_point")},
-    "codes_output": ("y_scale", "y_zero_point"),
+    "quantized": {"x": ("x_scale", "x_zero_point"), "w": ("w_scale", "w_zero_point")},
+    "quantized_output": ("y_scale", "y_zero_point"),
 }
 QLINEAR_CONV = row("QLinearConv", LAYER, QLINEAR_INPUTS, layout="conv", as_float="Conv", **QLINEAR_WEIGHTED)
 QUANTIZERS = [
     *row("QuantizeLinear", MOVE, "x, y_scale, y_zero_point", *SAME, T.QUANTIZES, as_float="Identity",
-         codes_output=("y_scale", "y_zero_point")),
+         quantized_output=("y_scale", "y_zero_point")),
     *row("DequantizeLinear", MOVE, "x, x_scale, x_zero_point", *SAME, T.DEQUANTIZES, as_float="Identity",
-         coded={"x": ("x_scale", "x_zero_point")}),
+         quantized={"x": ("x_scale", "x_zero_point")}),
 ]  # fmt: skip
 
 ROWS = [
@@ -64,7 +64,7 @@ ROWS = [
     *row("Mean", POINTWISE, "data_0: addend"),
     *row("Pow", POINTWISE, "X, Y: factor", T.RAISES, T.ROOT),
     *row("Max Min", POINTWISE, "data_0: threshold", T.KEEPS_INDICES),
-    *row("Clip", POINTWISE, "input, min: floor, max: ceiling", T.CLIPS, T.GATES, T.KEEPS_CODES, T.KEEPS_INDICES,
+    *row("Clip", POINTWISE, "input, min: floor, max: ceiling", T.CLIPS, T.GATES, T.KEEPS_QUANTIZED, T.KEEPS_INDICES,
          attributes={"min": Role.FLOOR, "max": Role.CEILING}),
     *row("Abs", POINTWISE, "X", T.KEEPS_ZERO, T.KEEPS_INDICES),
     *row("Neg", POINTWISE, "X", T.KEEPS_ZERO, T.NEGATES),
@@ -77,7 +77,7 @@ ROWS = [
     *row("Sin Cos", POINTWISE, "input", T.SQUASHES),
     *row("DynamicQuantizeLinear", POINTWISE, "x", T.MEASURES_SCALE),
     # Activations
-    *row("Relu", POINTWISE, "X", T.RECTIFIES, T.KEEPS_ZERO, T.KEEPS_CODES),
+    *row("Relu", POINTWISE, "X", T.RECTIFIES, T.KEEPS_ZERO, T.KEEPS_QUANTIZED),
     *row("LeakyRelu", POINTWISE, "X", T.LEAKS, T.KEEPS_ZERO, attributes={"alpha": Role.SLOPE}),
     *row("PRelu", POINTWISE, "X, slope: slope", T.LEAKS, T.KEEPS_ZERO),
     *row("Elu Selu Celu", POINTWISE, "X", T.KEEPS_ZERO),
@@ -91,7 +91,7 @@ ROWS = [
     *row("Softplus", POINTWISE, "X", T.SOFTPLUS, T.SQUASHES),
     *row("Softmax", POINTWISE, "input", T.SOFTMAX, T.SQUASHES, bound=1),
     *row("LogSoftmax", POINTWISE, "input", T.SOFTMAX),
-    *row("MaxPool GlobalMaxPool", POOL, "X", T.KEEPS_CODES),
+    *row("MaxPool GlobalMaxPool", POOL, "X", T.KEEPS_QUANTIZED),
     *row("AveragePool LpPool GlobalAveragePool GlobalLpPool LRN", POOL, "X"),
     # Layers and norms
     *row("Conv", LAYER, "X, W: weight, B: bias", layout="conv"),
@@ -109,12 +109,12 @@ ROWS = [
     *QLINEAR_CONV,
     *row("QLinearMatMul", LAYER,
          "a: weight, a_scale, a_zero_point, b: weight, b_scale, b_zero_point, y_scale, y_zero_point",
-         layout="matmul", as_float="MatMul", codes_output=("y_scale", "y_zero_point"),
-         coded={"a": ("a_scale", "a_zero_point"), "b": ("b_scale", "b_zero_point")}),
+         layout="matmul", as_float="MatMul", quantized_output=("y_scale", "y_zero_point"),
+         quantized={"a": ("a_scale", "a_zero_point"), "b": ("b_scale", "b_zero_point")}),
     *row("ConvInteger", LAYER, "x, w: weight, x_zero_point: coding, w_zero_point", layout="conv",
-         form_of="Conv", coded={"w": (None, "w_zero_point")}),
+         variant_of="Conv", quantized={"w": (None, "w_zero_point")}),
     *row("MatMulInteger", LAYER, "A: weight, B: weight, a_zero_point, b_zero_point", layout="matmul",
-         form_of="MatMul", coded={"A": (None, "a_zero_point"), "B": (None, "b_zero_point")}),
+         variant_of="MatMul", quantized={"A": (None, "a_zero_point"), "B": (None, "b_zero_point")}),
     *row("BatchNormalization", NORM, "X, scale: scale, B: bias, input_mean: bias, input_var: variance",
          T.CHANNELS_FIRST, T.SCALES_CHANNELS),
     *row("InstanceNormalization", NORM, "input, scale: scale, B: bias", T.CHANNELS_FIRST, T.SCALES_CHANNELS),
@@ -122,17 +122,17 @@ ROWS = [
     *row("LayerNormalization", NORM, "X, Scale: scale, B: bias"),
     *row("RMSNormalization SimplifiedLayerNormalization", NORM, "X, scale: scale"),  # The second is ONNX Runtime's.
     # Values from shapes, and control flow
-    *row("Constant", SOURCE, ": setting", T.HOLDS),
-    *row("ConstantOfShape", SOURCE, "input: setting", T.FILLS, attributes={"value": Role.FACTOR}),
-    *row("Shape Size", SOURCE, "data: shape"),
-    *row("EyeLike", SOURCE, "input: shape"),
-    *row("Range", SOURCE, "start: setting, limit: setting, delta: setting"),
-    *row("OneHot", SOURCE, "indices: index, depth: setting, values: setting"),
-    *row("HannWindow HammingWindow BlackmanWindow", SOURCE, "size: setting"),
-    *row("MelWeightMatrix", SOURCE, "num_mel_bins: setting"),
-    *row("RandomNormalLike RandomUniformLike", CONTROL, "input: shape", T.RANDOM),
-    *row("RandomNormal RandomUniform", OTHER, "", T.RANDOM),
-    *row("Bernoulli Multinomial", OTHER, "input", T.RANDOM),
+    *row("Constant", GENERATOR, ": setting", T.HOLDS),
+    *row("ConstantOfShape", GENERATOR, "input: setting", T.FILLS, attributes={"value": Role.FACTOR}),
+    *row("Shape Size", GENERATOR, "data: shape"),
+    *row("EyeLike", GENERATOR, "input: shape"),
+    *row("Range", GENERATOR, "start: setting, limit: setting, delta: setting"),
+    *row("OneHot", GENERATOR, "indices: index, depth: setting, values: setting"),
+    *row("HannWindow HammingWindow BlackmanWindow", GENERATOR, "size: setting"),
+    *row("MelWeightMatrix", GENERATOR, "num_mel_bins: setting"),
+    *row("RandomNormalLike RandomUniformLike", CONTROL, "input: shape"),
+    *row("RandomNormal RandomUniform", OTHER, ""),
+    *row("Bernoulli Multinomial", OTHER, "input"),
     *row("If", CONTROL, "cond: setting", T.BRANCHES),
     *row("Loop", CONTROL, "M: setting, cond: setting, v_initial: state", T.LOOPS),
     *row("Scan", CONTROL, "initial_state_and_scan_inputs: state", T.SCANS),
@@ -141,7 +141,7 @@ ROWS = [
     *row("Less LessOrEqual Greater GreaterOrEqual", CONTROL, "A: threshold, B: threshold"),
     *row("Mod", CONTROL, "A: factor, B: factor"),
     # The rest
-    *row("ReduceMax ReduceMin", OTHER, "data, axes: setting", T.REDUCES, T.KEEPS_CODES),
+    *row("ReduceMax ReduceMin", OTHER, "data, axes: setting", T.REDUCES, T.KEEPS_QUANTIZED),
     *row("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceProd ReduceSum", OTHER,
          "data, axes: setting", T.REDUCES),
     *row("ReduceSumSquare", OTHER, "data, axes: setting", T.REDUCES, power=2),

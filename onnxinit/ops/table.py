@@ -4,7 +4,7 @@ from functools import cache
 
 import onnx
 
-from onnxinit.ops import layouts, microsoft, microsoft_attention, microsoft_quantized, ml, standard, vendors
+from onnxinit.ops import hardware, microsoft, microsoft_attention, microsoft_quantized, ml, standard, vendors
 from onnxinit.ops.facts import Kind, Operator, Trait
 from onnxinit.ops.rows import row
 
@@ -12,8 +12,8 @@ _DOMAINS = {
     "": standard.ROWS,
     "ai.onnx.ml": ml.ROWS,
     "com.microsoft": [*microsoft.ROWS, *microsoft_attention.ROWS, *microsoft_quantized.ROWS],
-    "com.microsoft.nchwc": layouts.NCHWC_ROWS,
-    "com.ms.internal.nhwc": layouts.NHWC_ROWS,
+    "com.microsoft.nchwc": hardware.NCHWC_ROWS,
+    "com.ms.internal.nhwc": hardware.NHWC_ROWS,
 }
 OPERATORS = {
     (domain, each.name): each._replace(domain=domain)
@@ -31,7 +31,7 @@ SLICED = OPERATORS["", "SequenceAt"]  # for each step of a Scan
 (UNREACHED,) = row("?", Kind.CONTROL, "", known=False)
 # A Gather of rows from a stored matrix
 (LOOKUP,) = row(
-    "Gather", Kind.LAYER, "data: embedding, indices: index", Trait.PICKS, Trait.PICKS_ALONG_AXIS, Trait.KEEPS_CODES,
+    "Gather", Kind.LAYER, "data: embedding, indices: index", Trait.PICKS, Trait.PICKS_ALONG_AXIS, Trait.KEEPS_QUANTIZED,
     layout="table", tables={"indices": "data"},
 )  # fmt: skip
 

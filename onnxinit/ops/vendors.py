@@ -20,7 +20,7 @@ def _quark(prefix: str, block_quantizers: str) -> list[Operator]:
         *_quantizers(prefix),
         *row(block_quantizers, MOVE, "x", *SAME),  # They find their own exponents.
         *row(f"{prefix}InstanceNormalization", NORM, "input, scale: scale, B: bias", T.CHANNELS_FIRST,
-             T.SCALES_CHANNELS, form_of="InstanceNormalization"),
+             T.SCALES_CHANNELS, variant_of="InstanceNormalization"),
     ]  # fmt: skip
 
 
@@ -29,22 +29,22 @@ _TENSORRT = [
     *_quantizers("TRT_INT4"),
     *_quantizers("TRT_FP8", "float8"),
     *row("TRT_FP4QDQ", MOVE, "x", *SAME),
-    # These two find a scale for each block, and return the codes and those scales.
-    *row("TRT_FP4DynamicQuantize", OTHER, "x, scale", codes_output=("scale", None), packing="float8"),
+    # These two find a scale for each block, and return the quantized values and those scales.
+    *row("TRT_FP4DynamicQuantize", OTHER, "x, scale", quantized_output=("scale", None), packing="float8"),
     *row("TRT_MXFP8DynamicQuantize", OTHER, "x"),
-    *row("TRT_MXFP8DequantizeLinear", MOVE, "x, scale", *SAME, T.DEQUANTIZES, coded={"x": ("scale", None)},
+    *row("TRT_MXFP8DequantizeLinear", MOVE, "x, scale", *SAME, T.DEQUANTIZES, quantized={"x": ("scale", None)},
          as_float="Identity", packing="mxfp8"),
 ]  # fmt: skip
 
 _QONNX = [
-    *row("Quant IntQuant", MOVE, "X, scale, zeropt, bitwidth: setting", *_ROUNDS, codes_output=("scale", "zeropt"),
+    *row("Quant IntQuant", MOVE, "X, scale, zeropt, bitwidth: setting", *_ROUNDS, quantized_output=("scale", "zeropt"),
          as_float="Identity", packing="bit_width"),
-    *row("BipolarQuant", MOVE, "X, scale", *_ROUNDS, codes_output=("scale", None), as_float="Identity",
+    *row("BipolarQuant", MOVE, "X, scale", *_ROUNDS, quantized_output=("scale", None), as_float="Identity",
          packing="signs"),
     *row("FloatQuant", MOVE,
          "X, scale, exponent_bitwidth: setting, mantissa_bitwidth: setting, exponent_bias: setting, max_val: setting",
-         *_ROUNDS, codes_output=("scale", None), as_float="Identity", packing="largest_value"),
-    # Its fifth input is a width in version 1 and a scale in version 2. A width is short, and so is kept.
+         *_ROUNDS, quantized_output=("scale", None), as_float="Identity", packing="largest_value"),
+    # Its fifth input is a width in version 1 and a scale in version 2. A width is round, and so is kept.
     *row("Trunc", MOVE, "X, scale: step, zeropt: addend, in_bitwidth: setting, out_scale: step, out_bitwidth: setting",
          *SAME),
     *row("MultiThreshold", OTHER, "v, thresholds: opaque"),

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from onnxinit.errors import OnnxInitError
-from onnxinit.records import Verification
-from onnxinit.runtime.bench import Bench
+from onnxinit.results import Verification
 from onnxinit.runtime.devices import Device
-from onnxinit.runtime.given import Inputs, input_files
+from onnxinit.runtime.inputs.user import Inputs, input_files
+from onnxinit.runtime.runner import Bench
 from onnxinit.storage import paths, recipe
 from onnxinit.storage.checksums import sum_while_writing
 from onnxinit.storage.earlier import Earlier

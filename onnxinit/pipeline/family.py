@@ -11,11 +11,11 @@ from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.graph.nodes import Graph
-from onnxinit.records import Survivor
-from onnxinit.rewrite.choice import Choice
-from onnxinit.rewrite.prepare import Prepared, prepare
-from onnxinit.rewrite.selection import Shared, TiedChoice
-from onnxinit.runtime.given import Given, Inputs, InputShapes, given
+from onnxinit.init.choice import Choice
+from onnxinit.init.prepare import Prepared, prepare
+from onnxinit.init.selection import Shared, TiedChoice
+from onnxinit.results import Survivor
+from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs, given
 from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # A lone file should not pay for importing it.
 class Family:
     files: dict[str, Path] = field(default_factory=dict)  # by their names in the output
     ties: dict[str, dict[str, Tie]] = field(default_factory=dict)  # of each file, by its name
-    turned: set[str] = field(default_factory=set)
+    transposed: set[str] = field(default_factory=set)
     draws: dict[str, Draw] = field(default_factory=dict)  # of the files so far, by identity
     aliases: dict[str, str] = field(default_factory=dict)  # the anonymous identity for each real one
     input_names: set[str] = field(default_factory=set)
@@ -46,11 +46,11 @@ class Family:
             found = ((stored.key, known.add(f"{name}:{stored.key}", stored)) for stored, *_ in graph.holdings)
             self.ties[name] = {key: tie for key, tie in found if tie}
             recorded = (recipe.recall(graph.model.proto, recipe.STRIP) or {}).get("ties", {})
-            self.turned.update(table for table, turns in (*self.ties[name].values(), *recorded.values()) if turns)
-            self.input_names.update(feed.name for feed in graph.feeds)
+            self.transposed.update(table for table, turns in (*self.ties[name].values(), *recorded.values()) if turns)
+            self.input_names.update(feed.name for feed in graph.inputs)
 
     def shared(self, name: str) -> Shared | None:
-        return Shared(f"{name}:", self.ties[name], self.turned, self._tied_choice) if self.ties else None
+        return Shared(f"{name}:", self.ties[name], self.transposed, self._tied_choice) if self.ties else None
 
     @cached_property
     def _tied_choice(self) -> TiedChoice:
@@ -58,7 +58,7 @@ class Family:
         found = TiedChoice()
         if self.choice and not self.choice.is_everything:
             for name, path in self.files.items():
-                shared = Shared(f"{name}:", self.ties[name], self.turned, found)
+                shared = Shared(f"{name}:", self.ties[name], self.transposed, found)
                 prepare(load(path, self.without_data), self.choice, split=False, shared=shared)
         return found
 
@@ -110,5 +110,5 @@ class Member(os.PathLike[str]):
                 self.family.require_change()
         return prepared
 
-    def given(self, graph: Graph, inputs: Inputs | None, input_shapes: InputShapes | None) -> Given:
-        return given(graph, inputs, input_shapes, self.family.input_names - {feed.name for feed in graph.feeds})
+    def given(self, graph: Graph, inputs: Inputs | None, input_shapes: InputShapes | None) -> UserInputs:
+        return given(graph, inputs, input_shapes, self.family.input_names - {feed.name for feed in graph.inputs})

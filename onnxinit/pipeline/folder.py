@@ -14,7 +14,7 @@ from onnxinit.pipeline.inspect import inspect
 from onnxinit.pipeline.reinit import reinit
 from onnxinit.pipeline.strip import strip
 from onnxinit.pipeline.verify import search_for, verify
-from onnxinit.records import FolderResult, Inspection, ReinitResult, StripResult, Survivor, VerifyResult
+from onnxinit.results import FolderResult, Inspection, ReinitResult, StripResult, Survivor, VerifyResult
 from onnxinit.storage.folder_output import FolderOutput, output_names
 from onnxinit.storage.folders import Folder, Models
 from onnxinit.storage.load import load

@@ -7,13 +7,13 @@ import numpy as np
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, FactorType, FanRule, RndType, Scheme, checked_slope, resolve
 from onnxinit.graph.stored import Stored
+from onnxinit.init.choice import Choice, Patterns
+from onnxinit.init.plan import make_plan, report
 from onnxinit.ops.facts import Role
 from onnxinit.pipeline.family import Member
-from onnxinit.records import Inspection
-from onnxinit.rewrite.choice import Choice, Patterns
-from onnxinit.rewrite.plan import make_plan, report
+from onnxinit.results import Inspection
 from onnxinit.storage.load import ModelLike, load
-from onnxinit.structure.real import Real
+from onnxinit.structure.unscaled import Unscaled
 from onnxinit.verdicts.findings import Finding
 
 
@@ -59,7 +59,7 @@ def _spread(stored: Stored) -> float | None:
     if stored.absent or stored.size < 2 or stored.dtype.kind in "Oc":
         return None
     with np.errstate(all="ignore"):
-        values = Real(stored).sample().astype(np.float64)
+        values = Unscaled(stored).sample().astype(np.float64)
         values -= values.mean()  # in place, which takes half the time of `std`
         spread = math.sqrt(np.square(values, out=values).mean())
     return spread if math.isfinite(spread) else None

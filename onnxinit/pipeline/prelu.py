@@ -6,27 +6,27 @@ from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope
 from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.graph.stored import Stored
+from onnxinit.init.choice import Choice, Patterns
+from onnxinit.init.prepare import CONVERTED, Prepared, prepare
 from onnxinit.ops.facts import DRAWN
+from onnxinit.passes.prelu import chosen_relus, swap_relus, why_none_swapped
 from onnxinit.pipeline.deliver import Destination, Output
-from onnxinit.records import PreluResult, Verification
-from onnxinit.rewrite.choice import Choice, Patterns
-from onnxinit.rewrite.prelu import chosen_relus, swap_relus, why_none_swapped
-from onnxinit.rewrite.prepare import CONVERTED, Prepared, prepare
+from onnxinit.results import PreluResult, Verification
 from onnxinit.runtime import outputs as measure
-from onnxinit.runtime.bench import Bench, Runner
 from onnxinit.runtime.devices import CPU
-from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Inputs, InputShapes, given
-from onnxinit.runtime.health import judge_overflow
+from onnxinit.runtime.inputs.maker import InputMaker
+from onnxinit.runtime.inputs.user import Inputs, InputShapes, given
+from onnxinit.runtime.runner import Bench, Runner
 from onnxinit.runtime.session import choose_device
-from onnxinit.runtime.verify import Run, failure
-from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage import recipe
 from onnxinit.storage.ledger import NewLedger
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model, clear
 from onnxinit.storage.tensors import nbytes_of
 from onnxinit.storage.write import Progress
+from onnxinit.verification.health import judge_overflow
+from onnxinit.verification.run import Run, failure
+from onnxinit.verification.run import verify as verify_run
 
 TOLERANCE = 1e-3  # relative. With graph optimization off, the two graphs differ only in the sign of zeros.
 
@@ -64,7 +64,7 @@ def relu_to_prelu(
     is_fresh = earlier is not None and _has_only_random_weights(earlier, random)
     slope, slope_reason = _default_slope(is_fresh) if slope is None else (slope, None)
     feeds = given(graph, inputs, input_shapes)
-    relus, slopes = swap_relus(Feeder(graph, feeds), chosen_relus(choice), slope, channel_shared, runs_on or CPU)
+    relus, slopes = swap_relus(InputMaker(graph, feeds), chosen_relus(choice), slope, channel_shared, runs_on or CPU)
     choice.require_used("`onnxinit relu-to-prelu --dry-run -v` lists the Relus.")
     if not slopes:
         raise OnnxInitError(f"Nothing to change: {why_none_swapped(relus)}.")
@@ -73,9 +73,9 @@ def relu_to_prelu(
 
     def check(staged: Model, bench: Bench) -> Verification:
         subject, source = bench.runner(staged), bench.runner(destination.source)
-        feeder = Feeder(subject.indexed(), feeds)
-        run = verify_run(subject, source, feeder)
-        judge_overflow(feeder, run, source.model)
+        maker = InputMaker(subject.indexed(), feeds)
+        run = verify_run(subject, source, maker)
+        judge_overflow(maker, run, source.model)
         return _prove(run, source, bench.runner(_with_zero_slopes(staged, slopes)))
 
     written = destination.deliver(loaded, ledger, check, runs_on, external_data, progress)

@@ -13,27 +13,27 @@ from onnx import ModelProto, TensorProto
 from onnxinit.draw.rules import DEFAULT_SLOPE, resolve
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph.stored import Stored
+from onnxinit.init.choice import Choice, Patterns
+from onnxinit.init.fit import Tuning, carry_out
+from onnxinit.init.plan import make_plan
+from onnxinit.init.prepare import Prepared, prepare
 from onnxinit.ops.facts import DRAWN, Role
+from onnxinit.passes import strip as weightless
+from onnxinit.passes.refit import find_targets, is_unchanged, put_back, tied_weights, weights_of
 from onnxinit.pipeline.deliver import Destination, Output
-from onnxinit.records import RefitResult, Trainable, Verification
-from onnxinit.rewrite import weightless
-from onnxinit.rewrite.choice import Choice, Patterns
-from onnxinit.rewrite.plan import make_plan
-from onnxinit.rewrite.prepare import Prepared, prepare
-from onnxinit.rewrite.refit import find_targets, is_unchanged, put_back, tied_weights, weights_of
-from onnxinit.rewrite.reinit import Tuning, carry_out
-from onnxinit.runtime.bench import Bench
-from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Given, Inputs, InputShapes, given
-from onnxinit.runtime.health import half_overflow
+from onnxinit.results import RefitResult, Trainable, Verification
+from onnxinit.runtime.inputs.maker import InputMaker
+from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs, given
+from onnxinit.runtime.runner import Bench
 from onnxinit.runtime.session import choose_device
-from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
-from onnxinit.storage.sources import whole
+from onnxinit.storage.payloads import whole
 from onnxinit.storage.weights import Weight, read_npz, read_safetensors, read_shard_index
 from onnxinit.storage.write import Progress
+from onnxinit.verification.health import half_overflow
+from onnxinit.verification.run import verify as verify_run
 
 Weights = ModelLike | Mapping[str, ArrayLike]
 _READERS = {".safetensors": read_safetensors, ".npz": read_npz}
@@ -112,9 +112,9 @@ def refit(
 
     def check(staged: Model, bench: Bench) -> Verification:
         subject = bench.runner(staged)
-        feeder = Feeder(subject.indexed(), feeds)
-        run = verify_run(subject, bench.runner(destination.source), feeder)
-        if problem := half_overflow(feeder, run):  # Trained values are their owner's, so this is only said.
+        maker = InputMaker(subject.indexed(), feeds)
+        run = verify_run(subject, bench.runner(destination.source), maker)
+        if problem := half_overflow(maker, run):  # Trained values are their owner's, so this is only said.
             run.warn(f"With these values {problem}.")
         return run.verification
 
@@ -148,11 +148,11 @@ def _random_values_error(random: list[Stored], values: Mapping[str, Weight]) -> 
     return OnnxInitError(f"{cause} to --from, or add --partial.")
 
 
-def _fill_in(prepared: Prepared, feeds: Given, dry_run: bool) -> None:
+def _fill_in(prepared: Prepared, feeds: UserInputs, dry_run: bool) -> None:
     """Give fresh values to what `strip` removed. What it kept as trained stays."""
     removed = {finding for finding in prepared.chosen if prepared.is_random(finding.stored)}
     stripped = {finding.stored for finding in removed}
-    requantized = [codes for codes in prepared.requantized if stripped.issuperset(codes.scales)]
+    requantized = [quantized for quantized in prepared.requantized if stripped.issuperset(quantized.scales)]
     rest = replace(prepared, chosen=removed, requantized=requantized)
     carry_out(make_plan(rest, resolve(), 0, DEFAULT_SLOPE), feeds, Tuning(), dry_run)
     recipe.record(prepared.analysis.graph.model.proto, recipe.REINIT, **vars(resolve()), seed=0)
@@ -177,7 +177,7 @@ def _read(weights: Weights | Sequence[Weights], prepared: Prepared) -> tuple[dic
 
 
 def _are_equal(first: Weight, second: Weight) -> bool:
-    return first.shape == second.shape and whole(first.source) == whole(second.source)
+    return first.shape == second.shape and whole(first.payload) == whole(second.payload)
 
 
 def _read_one(weights: Any, prepared: Prepared) -> tuple[dict[str, Weight], list[Path]]:

@@ -6,31 +6,31 @@ from onnxinit.draw.rules import DEFAULT_SLOPE, FactorType, FanRule, RndType, Sch
 from onnxinit.draw.values import reproducibly
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
+from onnxinit.init.choice import Choice, Patterns
+from onnxinit.init.fit import Tuning, carry_out
+from onnxinit.init.plan import checked_jitter, make_plan, report
+from onnxinit.init.prepare import prepare
+from onnxinit.passes import strip as weightless
+from onnxinit.passes.anonymize import anonymize as anonymize_model
+from onnxinit.passes.batchnorm import restore_batchnorms
+from onnxinit.passes.prelu import chosen_relus, swap_relus, why_none_swapped
+from onnxinit.passes.resize_head import set_classes
+from onnxinit.passes.scrub import scrub as scrub_metadata
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.pipeline.family import Member
-from onnxinit.records import NormReport, ReinitResult, ReluReport, Verification
-from onnxinit.rewrite import weightless
-from onnxinit.rewrite.anonymize import anonymize as anonymize_model
-from onnxinit.rewrite.batchnorm import restore_batchnorms
-from onnxinit.rewrite.choice import Choice, Patterns
-from onnxinit.rewrite.classes import set_classes
-from onnxinit.rewrite.plan import checked_jitter, make_plan, report
-from onnxinit.rewrite.prelu import chosen_relus, swap_relus, why_none_swapped
-from onnxinit.rewrite.prepare import prepare
-from onnxinit.rewrite.reinit import Tuning, carry_out
-from onnxinit.rewrite.scrub import scrub as scrub_metadata
-from onnxinit.runtime.bench import Bench
-from onnxinit.runtime.cost import cost_changes
+from onnxinit.results import NormReport, ReinitResult, ReluReport, Verification
 from onnxinit.runtime.devices import CPU
-from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Given, Inputs, InputShapes
-from onnxinit.runtime.health import judge_health
+from onnxinit.runtime.inputs.maker import InputMaker
+from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs
+from onnxinit.runtime.runner import Bench
 from onnxinit.runtime.session import choose_device
-from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage import recipe
 from onnxinit.storage.load import MAX_FILE_BYTES, ModelLike, load
 from onnxinit.storage.model import Model
 from onnxinit.storage.write import Progress
+from onnxinit.verification.cost import cost_changes
+from onnxinit.verification.health import judge_health
+from onnxinit.verification.run import verify as verify_run
 
 
 def reinit(
@@ -97,8 +97,8 @@ def reinit(
     norms, new, notes = _edit_for_training(loaded, choice, batchnorm, classes)
     relus, slopes = tuple[ReluReport, ...](), list[str]()
     if prelu:
-        feeder = Feeder(graph := index(loaded), member.given(graph, inputs, input_shapes))
-        relus, slopes = swap_relus(feeder, chosen_relus(choice, by_layer=True), slope, channel_shared, runs_on or CPU)
+        maker = InputMaker(graph := index(loaded), member.given(graph, inputs, input_shapes))
+        relus, slopes = swap_relus(maker, chosen_relus(choice, by_layer=True), slope, channel_shared, runs_on or CPU)
         if not slopes:
             notes.append(f"--prelu swapped nothing: {why_none_swapped(relus)}.")
     prepared = member.prepare(loaded, {*slopes, *new})
@@ -160,12 +160,12 @@ def _edit_for_training(
     return norms, new, notes
 
 
-def _check(staged: Model, original: Model, bench: Bench, feeds: Given, like_source: bool) -> Verification:
+def _check(staged: Model, original: Model, bench: Bench, feeds: UserInputs, like_source: bool) -> Verification:
     subject, source = bench.runner(staged), bench.runner(original)
-    feeder = Feeder(subject.indexed(), feeds)
-    run = verify_run(subject, source, feeder)
-    judge_health(subject, feeder, run, original if like_source else None)
-    if changes := cost_changes(feeder.graph, source, run):
+    maker = InputMaker(subject.indexed(), feeds)
+    run = verify_run(subject, source, maker)
+    judge_health(subject, maker, run, original if like_source else None)
+    if changes := cost_changes(maker.graph, source, run):
         more = f", and {len(changes) - 1} more like it" * (len(changes) > 1)
         advice = "Measure on a real --input" if like_source else "--like-source makes a stand-in that costs the same"
         run.warn(f"Its work depends on the weights, and has changed: {changes[0]}{more}. {advice}.")

@@ -7,29 +7,29 @@ from pathlib import Path
 from onnxinit.draw.rules import DEFAULT_SLOPE, resolve
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
+from onnxinit.init.choice import Choice, Patterns
+from onnxinit.init.fit import Tuning, carry_out
+from onnxinit.init.plan import Plan, make_plan, report
+from onnxinit.init.prepare import prepare
+from onnxinit.passes import strip as weightless
+from onnxinit.passes.anonymize import anonymize as anonymize_model
+from onnxinit.passes.data_files import list_data_files
+from onnxinit.passes.refit import weights_of
+from onnxinit.passes.scrub import scrub
 from onnxinit.pipeline.deliver import Destination, Output
 from onnxinit.pipeline.family import Member
-from onnxinit.records import StripResult, Verification
-from onnxinit.rewrite import weightless
-from onnxinit.rewrite.anonymize import anonymize as anonymize_model
-from onnxinit.rewrite.choice import Choice, Patterns
-from onnxinit.rewrite.data_files import list_data_files
-from onnxinit.rewrite.plan import Plan, make_plan, report
-from onnxinit.rewrite.prepare import prepare
-from onnxinit.rewrite.refit import weights_of
-from onnxinit.rewrite.reinit import Tuning, carry_out
-from onnxinit.rewrite.scrub import scrub
-from onnxinit.runtime.bench import Bench
-from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Inputs, InputShapes
+from onnxinit.results import StripResult, Verification
+from onnxinit.runtime.inputs.maker import InputMaker
+from onnxinit.runtime.inputs.user import Inputs, InputShapes
+from onnxinit.runtime.runner import Bench
 from onnxinit.runtime.session import choose_device
-from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
 from onnxinit.storage.stage import staging
 from onnxinit.storage.weights import save_safetensors
 from onnxinit.storage.write import Progress, to_proto
+from onnxinit.verification.run import verify as verify_run
 
 REFILL_JITTER = 0.01  # Some graphs divide by a value that zero biases make zero, which is no fault of stripping.
 
@@ -81,7 +81,7 @@ def strip(
         )
         weightless.unmark(refill)
         subject, source = bench.runner(replace(refill, path=None)), bench.runner(destination.source)
-        return verify_run(subject, source, Feeder(index(refill), feeds)).verification
+        return verify_run(subject, source, InputMaker(index(refill), feeds)).verification
 
     with staging(weights_file, destination.source_files) if weights_file and not dry_run else nullcontext() as stage:
         if stage:

@@ -10,20 +10,20 @@ from onnxinit.graph import walks
 from onnxinit.graph.index import index
 from onnxinit.graph.nodes import Graph, Value
 from onnxinit.pipeline.family import Member
-from onnxinit.records import Audit, Survivor, Timing, Verification, VerifyResult
+from onnxinit.results import Audit, Survivor, Timing, Verification, VerifyResult
 from onnxinit.runtime import outputs as measure
-from onnxinit.runtime.bench import Bench
 from onnxinit.runtime.devices import CPU, Device
-from onnxinit.runtime.feeds import Feeder
-from onnxinit.runtime.given import Inputs, InputShapes, dtype
-from onnxinit.runtime.health import judge_health
+from onnxinit.runtime.inputs.maker import InputMaker
+from onnxinit.runtime.inputs.user import Inputs, InputShapes, dtype
+from onnxinit.runtime.runner import Bench
 from onnxinit.runtime.session import choose_device
-from onnxinit.runtime.timing import time_against
-from onnxinit.runtime.tolerance import MoreInputs, require_close, require_usable
-from onnxinit.runtime.verify import Run
-from onnxinit.runtime.verify import verify as verify_run
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.verdicts.findings import Analysis
+from onnxinit.verification.health import judge_health
+from onnxinit.verification.latency import time_against
+from onnxinit.verification.run import Run
+from onnxinit.verification.run import verify as verify_run
+from onnxinit.verification.tolerance import MoreInputs, require_close, require_usable
 
 CPU_TOLERANCE = 1e-2  # relative; wide enough for float16
 
@@ -56,12 +56,12 @@ def verify(
     require_usable(tolerance, against is not None or not runs_on.is_cpu)
     graph = index(load(model))
     member = Member.of(model)
-    feeder = Feeder(graph, member.given(graph, inputs, input_shapes))
+    maker = InputMaker(graph, member.given(graph, inputs, input_shapes))
     original = Analysis(load(against)) if against is not None else None
     audit = audit_of(graph, original, member.survivors) if original else None
     result = VerifyResult(graph.model.path, Verification("skipped"), audit, tolerance=tolerance)
     try:
-        result, run, ran_on = _run(result, feeder, original.graph if original else None, runs_on)
+        result, run, ran_on = _run(result, maker, original.graph if original else None, runs_on)
         if require_fresh and result.audit:
             _require_freshness(result.audit)
         if tolerance is not None:
@@ -84,13 +84,13 @@ def _timed(run: Run, graph: Graph, original: Graph, device: Device) -> Timing | 
 
 
 def _run(
-    result: VerifyResult, feeder: Feeder, original: Graph | None, device: Device
+    result: VerifyResult, maker: InputMaker, original: Graph | None, device: Device
 ) -> tuple[VerifyResult, Run, Device]:
     with Bench(device, light=False) as bench:
-        subject, source = bench.runner(feeder.graph.model), bench.runner(original.model) if original else None
-        run = verify_run(subject, source, feeder, is_ours=False)
-        judge_health(subject, feeder, run)
-        more = MoreInputs(subject, feeder, run) if source and result.tolerance is not None else None
+        subject, source = bench.runner(maker.graph.model), bench.runner(original.model) if original else None
+        run = verify_run(subject, source, maker, is_ours=False)
+        judge_health(subject, maker, run)
+        more = MoreInputs(subject, maker, run) if source and result.tolerance is not None else None
         subject.close()
         ran_on, audit = bench.device, result.audit
         if run.outputs and source and (expected := source.attempt(run.feeds)):
@@ -152,7 +152,7 @@ def audit_of(graph: Graph, original: Analysis, in_files: tuple[Survivor, ...] | 
 
 
 def _interface_changes(new: Graph, old: Graph) -> Iterator[str]:
-    for kind, *sides in (("input", new.feeds, old.feeds), ("output", new.main.outputs, old.main.outputs)):
+    for kind, *sides in (("input", new.inputs, old.inputs), ("output", new.main.outputs, old.main.outputs)):
         now, before = ({value.name: _spelled(value) for value in side} for side in sides)
         yield from (f"{kind} {name!r} is gone" for name in before if name not in now)
         for name, declared in now.items():

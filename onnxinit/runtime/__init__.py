@@ -1,1 +1,1 @@
-"""Running models in ONNX Runtime."""
+"""Run a model in ONNX Runtime: devices, sessions and their limits, inputs, and probes."""

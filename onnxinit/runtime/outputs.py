@@ -9,8 +9,8 @@ import numpy as np
 from onnxinit.graph.nodes import Graph
 from onnxinit.graph.shapes import fits, shape_of
 from onnxinit.graph.stored import Array
-from onnxinit.records import OutputReport
-from onnxinit.runtime.given import dtype
+from onnxinit.results import OutputReport
+from onnxinit.runtime.inputs.user import dtype
 
 Outputs = Mapping[str, Any]
 

@@ -16,9 +16,9 @@ from onnx import TensorProto, numpy_helper
 from onnxinit.cores import usable_cores
 from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.ops.table import OPERATORS
-from onnxinit.runtime.budgets import Budgets
 from onnxinit.runtime.child import Worker, worker
 from onnxinit.runtime.devices import CPU, Device, parse_device
+from onnxinit.runtime.limits import Budgets
 from onnxinit.storage.model import Model
 from onnxinit.storage.paths import is_utf8
 from onnxinit.storage.scratch import scratch_folder

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from onnxinit.storage.model import Model, clear
-from onnxinit.storage.sources import Absent, FileRange, InMemory, Source, chunk_numbers
+from onnxinit.storage.payloads import Absent, FileRange, InMemory, Payload, chunk_numbers
 from onnxinit.storage.tensors import nbytes_of, tensors
 from onnxinit.storage.varints import Varints
 from onnxinit.storage.wire import LARGE_BYTES
@@ -18,14 +18,14 @@ VALUE_BITS = 24  # of a tensor's checksum. The 8 above them are its type.
 
 
 class Summed:
-    """A source that adds up its 64-bit words as the writer takes them, so that nothing is drawn or read twice."""
+    """A payload that adds up its 64-bit words as the writer takes them, so that nothing is drawn or read twice."""
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.nbytes, self.chunk_bytes = source, source.nbytes, source.chunk_bytes
+    def __init__(self, payload: Payload) -> None:
+        self.payload, self.nbytes, self.chunk_bytes = payload, payload.nbytes, payload.chunk_bytes
         self._sums: dict[int, int] = {}
 
     def chunk(self, index: int) -> bytes | memoryview:
-        data = self.source.chunk(index)
+        data = self.payload.chunk(index)
         self._sums[index] = _sum_of_words(data, index * self.chunk_bytes)
         return data
 
@@ -47,17 +47,17 @@ def _sum_of_words(data: bytes | memoryview, offset_bytes: int) -> int:
 
 def sum_while_writing(model: Model) -> None:
     """The writer must still know a list of varints, and values that are absent, for what they are."""
-    model.sources[:] = [each if isinstance(each, Varints | Absent) else Summed(each) for each in model.sources]
+    model.payloads[:] = [each if isinstance(each, Varints | Absent) else Summed(each) for each in model.payloads]
 
 
-def checksum(source: Source) -> int:
+def checksum(payload: Payload) -> int:
     """32 bits, from the sum of its words."""
-    total = (source if isinstance(source, Summed) else Summed(source)).total()
+    total = (payload if isinstance(payload, Summed) else Summed(payload)).total()
     return zlib.crc32(total.to_bytes(WORD_BYTES, "little"))
 
 
-def tensor_checksum(data_type: int, source: Source) -> int:
-    return data_type << VALUE_BITS | checksum(source) % (1 << VALUE_BITS)
+def tensor_checksum(data_type: int, payload: Payload) -> int:
+    return data_type << VALUE_BITS | checksum(payload) % (1 << VALUE_BITS)
 
 
 def type_in(recorded: int) -> int:
@@ -74,13 +74,13 @@ def model_checksum(model: Model) -> int:
     """Of its graph, its metadata and all its values, wherever those are stored."""
     proto, sums = model.copy().proto, list[int]()
     for tensor in tensors(proto):
-        source = model.source(tensor)
-        is_listed = not source and not tensor.HasField("raw_data") and tensor.data_type != TensorProto.STRING
-        if is_listed and nbytes_of(tensor) >= LARGE_BYTES:  # It gets a source once it is read from a file.
-            source = InMemory(numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data)
-        if source and not isinstance(source, Absent):
-            sums.append(checksum(source))
-        if source or (not tensor.raw_data and tensor.HasField("raw_data")):
+        payload = model.payload(tensor)
+        is_listed = not payload and not tensor.HasField("raw_data") and tensor.data_type != TensorProto.STRING
+        if is_listed and nbytes_of(tensor) >= LARGE_BYTES:  # It gets a payload once it is read from a file.
+            payload = InMemory(numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data)
+        if payload and not isinstance(payload, Absent):
+            sums.append(checksum(payload))
+        if payload or (not tensor.raw_data and tensor.HasField("raw_data")):
             clear(tensor)
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")

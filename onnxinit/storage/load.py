@@ -13,7 +13,7 @@ from onnx import ModelProto, TensorProto, helper
 from onnxinit.errors import OnnxInitError
 from onnxinit.storage import paths, text, wire
 from onnxinit.storage.model import DATA_FILE, ORIGIN, Model, clear, notes
-from onnxinit.storage.sources import Absent, FileRange, InMemory, Readable, whole
+from onnxinit.storage.payloads import Absent, FileRange, InMemory, Readable, whole
 from onnxinit.storage.tensors import bits_of, bodies, nbytes_of, sparse_indices, tensors
 from onnxinit.storage.varints import Varints
 
@@ -136,7 +136,7 @@ def _external(model: Model, tensor: TensorProto, path: Path | None) -> Readable:
 
 
 def _adopt_inline(model: Model, tensor: TensorProto, unclaimed: dict[int, range]) -> None:
-    """Check the length of a tensor that the model file holds, and give it a source if it is large or weightless."""
+    """Check the length of a tensor that the model file holds, and give it a payload if it is large or weightless."""
     del tensor.external_data[:]
     needed = nbytes_of(tensor)
     typed = helper.tensor_dtype_to_field(tensor.data_type)
@@ -149,10 +149,10 @@ def _adopt_inline(model: Model, tensor: TensorProto, unclaimed: dict[int, range]
         model.assign(tensor, Absent(tensor.name, needed))
     elif home == "raw_data" or home in _TYPED:
         data = values if home == "raw_data" else np.asarray(values, _TYPED[home]).tobytes()
-        source = _claim(model, data, unclaimed) or InMemory(data)
-        _require_length(tensor, source.nbytes, needed)
+        payload = _claim(model, data, unclaimed) or InMemory(data)
+        _require_length(tensor, payload.nbytes, needed)
         if needed >= wire.LARGE_BYTES:
-            model.assign(tensor, source, home)
+            model.assign(tensor, payload, home)
     else:
         _adopt_list(model, tensor, home, unclaimed)
 
@@ -164,9 +164,9 @@ def _adopt_list(model: Model, tensor: TensorProto, home: str, unclaimed: dict[in
     encoded = _claim(model, bytes(value & 0xFF for value in values), unclaimed) if may_be_token else None
     entries = needed if bits in (2, 4) else math.prod(tensor.dims)
     if encoded and needed >= wire.LARGE_BYTES and needed % entries == 0:
-        source = Varints(encoded, needed // entries)
-        _require_length(tensor, source.nbytes // (needed // entries), entries, "values")
-        model.assign(tensor, source, home)
+        payload = Varints(encoded, needed // entries)
+        _require_length(tensor, payload.nbytes // (needed // entries), entries, "values")
+        model.assign(tensor, payload, home)
         return
     if encoded:
         tensor.ClearField(home)

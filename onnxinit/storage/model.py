@@ -1,6 +1,6 @@
-"""A model in memory: its proto without the large payloads, and a source for each of them.
+"""A model in memory: its proto without the large payloads, and a payload for each of them.
 
-A tensor whose payload is elsewhere has the external location `#N`, where N is its source's number. onnx's checker
+A tensor whose payload is elsewhere has the external location `#N`, where N is its payload's number. onnx's checker
 and shape inference accept that form, and it survives any copy of the proto. Further `external_data` entries
 remember how the tensor was stored, and the writer removes them all.
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from onnxinit.storage.sources import Absent, Source, whole
+from onnxinit.storage.payloads import Absent, Payload, whole
 from onnxinit.storage.tensors import DATA_FIELDS
 from onnxinit.storage.wire import LARGE_BYTES
 
@@ -25,7 +25,7 @@ _CLEARED = (*DATA_FIELDS, "external_data")
 class Model:
     proto: ModelProto
     path: Path | None = None
-    sources: list[Source] = field(default_factory=list)
+    payloads: list[Payload] = field(default_factory=list)
     data_files: set[Path] = field(default_factory=set)
     is_text: bool = False  # its file is in a text format, which no runtime reads
 
@@ -36,33 +36,33 @@ class Model:
     @property
     def absent_bytes(self) -> int:
         """How much it declared and came without."""
-        return sum(source.nbytes for source in self.sources if isinstance(source, Absent))
+        return sum(payload.nbytes for payload in self.payloads if isinstance(payload, Absent))
 
     def copy(self, proto: ModelProto | None = None) -> "Model":
-        """Return an independent model with this one's sources, around its own proto or one derived from it."""
+        """Return an independent model with this one's payloads, around its own proto or one derived from it."""
         if proto is None:
             proto = ModelProto()
             proto.CopyFrom(self.proto)
-        return replace(self, proto=proto, sources=self.sources.copy())
+        return replace(self, proto=proto, payloads=self.payloads.copy())
 
-    def source(self, tensor: TensorProto) -> Source | None:
+    def payload(self, tensor: TensorProto) -> Payload | None:
         """Return where the tensor's values are, or None if they are in the proto."""
         if tensor.data_location != TensorProto.EXTERNAL:
             return None
-        return self.sources[int(tensor.external_data[0].value[1:])]
+        return self.payloads[int(tensor.external_data[0].value[1:])]
 
-    def assign(self, tensor: TensorProto, source: Source, home: str | None = None) -> None:
+    def assign(self, tensor: TensorProto, payload: Payload, home: str | None = None) -> None:
         """Replace a tensor's values. It stays in the model file or a data file, as it was, unless `home` is given."""
         own = notes(tensor)
         home = home or (DATA_FILE if own.get(HOME) == DATA_FILE else "raw_data")
         clear(tensor, own)
         explicit = tensor.HasField("data_location")
-        if source.nbytes >= LARGE_BYTES or isinstance(source, Absent):
+        if payload.nbytes >= LARGE_BYTES or isinstance(payload, Absent):
             tensor.data_location = TensorProto.EXTERNAL
-            tensor.external_data.add(key="location", value=f"#{len(self.sources)}")
-            self.sources.append(source)
+            tensor.external_data.add(key="location", value=f"#{len(self.payloads)}")
+            self.payloads.append(payload)
         else:
-            tensor.raw_data = whole(source)
+            tensor.raw_data = whole(payload)
             if home != DATA_FILE:
                 return
         tensor.external_data.add(key=HOME, value=home)

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from onnxinit.storage.sources import FileRange, Readable, chunk_numbers
+from onnxinit.storage.payloads import FileRange, Readable, chunk_numbers
 
 STEP_BYTES = 1 << 16  # The values are counted in such steps, so that a read can start near any of them.
 MORE = 0x80  # set in every byte of a value but its last

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxinit.errors import OnnxInitError
-from onnxinit.storage.sources import FileRange, InMemory, Source
+from onnxinit.storage.payloads import FileRange, InMemory, Payload
 from onnxinit.storage.tensors import bits_of
-from onnxinit.storage.write import Layout, Progress, stream
+from onnxinit.storage.write import Placement, Progress, stream
 
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -39,7 +39,7 @@ class Weight(NamedTuple):
 
     data_type: int
     shape: tuple[int, ...]
-    source: Source
+    payload: Payload
     is_random: bool = False  # by the word of the model that it came from
 
     @classmethod
@@ -51,16 +51,16 @@ class Weight(NamedTuple):
 
 def save_safetensors(weights: Mapping[str, Weight], path: Path, progress: Progress | None = None) -> None:
     header: dict[str, Any] = {}
-    as_bytes, offset, layout = {}, 0, Layout()
+    as_bytes, offset, placement = {}, 0, Placement()
     # The widest first, so that each lies aligned.
     for name, weight in sorted(
         weights.items(), key=lambda entry: -bits_of(entry[1].data_type) * (entry[1].data_type in _NAMES)
     ):
-        kind, shape, end = _NAMES.get(weight.data_type), weight.shape, offset + weight.source.nbytes
+        kind, shape, end = _NAMES.get(weight.data_type), weight.shape, offset + weight.payload.nbytes
         if kind is None:
-            as_bytes[name], kind, shape = (weight.data_type, shape), "U8", (weight.source.nbytes,)
+            as_bytes[name], kind, shape = (weight.data_type, shape), "U8", (weight.payload.nbytes,)
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": (offset, end)}
-        layout.append((offset, weight.source))
+        placement.append((offset, weight.payload))
         offset = end
     said = {AS_BYTES: as_bytes, RANDOM: [name for name, weight in weights.items() if weight.is_random]}
     if metadata := {key: json.dumps(value) for key, value in said.items() if value}:
@@ -68,7 +68,7 @@ def save_safetensors(weights: Mapping[str, Weight], path: Path, progress: Progre
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % LENGTH_BYTES)
     head = InMemory(len(text).to_bytes(LENGTH_BYTES, "little") + text)
-    stream({path: [(0, head), *((head.nbytes + start, source) for start, source in layout)]}, progress)
+    stream({path: [(0, head), *((head.nbytes + start, payload) for start, payload in placement)]}, progress)
 
 
 def read_safetensors(path: Path) -> dict[str, Weight]:

@@ -14,14 +14,14 @@ import numpy as np
 
 from onnxinit.constants import noise, waves
 from onnxinit.constants.leftover import count_leftover
-from onnxinit.constants.rebuild import are_short, rebuild, without_broadcast
-from onnxinit.constants.short import ALONE, FEW, SINGLE_EPS, Precision, distinct
+from onnxinit.constants.rebuild import are_round, rebuild, without_broadcast
+from onnxinit.constants.round_numbers import ALONE, FEW, SINGLE_EPS, Precision, distinct
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph, Holding
 from onnxinit.graph.stored import Array, Stored
 from onnxinit.ops.facts import Role
-from onnxinit.records import Evidence
-from onnxinit.structure.codes import Quantization
+from onnxinit.results import Evidence
+from onnxinit.structure.quantization import Quantization
 
 GLANCE_VALUES = 64
 BLOCK_VALUES = 1 << 14  # tested for noise at a time
@@ -84,23 +84,23 @@ class Constancy:
         if stored.size == 1 or not self._is_readable(stored) or self._is_noise_at_a_glance(stored):
             return False
         if not stored.is_float and (not self._step(stored) or stored.size <= 2 * FEW):
-            return bool(self._step(stored))  # So few codes cannot tell a rounded filter from a weight.
+            return bool(self._step(stored))  # So few levels cannot tell a rounded filter from a weight.
         block = self._blocks(stored, 1)[0]
         is_regular = stored.size > FEW and not self._is_noise_inside(stored)
         # Many values that all fit a half-precision type were made in it, and recur by chance.
         precision = self._precisions(stored, block)[-1 if len(distinct(block)) > FEW else 0]
         return is_regular or noise.hints_at_formula(block, precision)
 
-    def is_short(self, stored: Stored, odds: float) -> bool:
-        """Whether its few numbers are short, at these odds of a trained one passing."""
+    def is_round(self, stored: Stored, odds: float) -> bool:
+        """Whether its few numbers are round, at these odds of a trained one passing."""
         if not self._is_readable(stored):
             return False
         values = self._real(stored, stored.read())
-        return any(_are_short(values.tobytes(), values.dtype, each, odds) for each in self._precisions(stored, values))
+        return any(_are_round(values.tobytes(), values.dtype, each, odds) for each in self._precisions(stored, values))
 
     def count_long_numbers(self, stored: Stored) -> int:
-        """How many distinct numbers a small tensor holds, unless they are short."""
-        if not self._is_readable(stored) or self.is_short(stored, ALONE):
+        """How many distinct numbers a small tensor holds, unless they are round."""
+        if not self._is_readable(stored) or self.is_round(stored, ALONE):
             return 0
         return len(distinct(stored.read().astype(np.float64)))
 
@@ -135,18 +135,22 @@ class Constancy:
         return len(set(stored.read().tolist())) == stored.size  # The labels of a training set repeat.
 
     def _is_readable(self, stored: Stored) -> bool:
-        """Codes have real values here only if one scale serves them all."""
+        """Quantized values have real values here only if one scale serves them all."""
         if stored.absent or not stored.size or stored.dtype.kind in "Oc":
             return False
-        codes = self._quantization.of_tensor.get(stored)
-        if not codes or codes.quantizer:
+        quantized = self._quantization.of_tensor.get(stored)
+        if not quantized or quantized.quantizer:
             return True
-        parts = (*codes.scales, *codes.zero_points)
-        return bool(codes.scales) and codes.per_value == 1 and all(part.size == 1 and not part.absent for part in parts)
+        parts = (*quantized.scales, *quantized.zero_points)
+        return (
+            bool(quantized.scales)
+            and quantized.per_value == 1
+            and all(part.size == 1 and not part.absent for part in parts)
+        )
 
     def _step(self, stored: Stored) -> float:
-        codes = self._quantization.of_tensor.get(stored)
-        return float(codes.scales[0].read()[0]) if codes and not codes.quantizer else 0
+        quantized = self._quantization.of_tensor.get(stored)
+        return float(quantized.scales[0].read()[0]) if quantized and not quantized.quantizer else 0
 
     def _real(self, stored: Stored, values: Array) -> Array:
         if not (step := self._step(stored)):
@@ -156,7 +160,7 @@ class Constancy:
 
     def _precisions(self, stored: Stored, values: Array) -> list[Precision]:
         """Its type's, and then that of a half-precision type that holds all of it, in which it may have been made."""
-        if step := abs(self._step(stored)):  # A quantizer gives a lone number its last code, which loses nothing.
+        if step := abs(self._step(stored)):  # A quantizer gives a lone number its last level, which loses nothing.
             return [Precision(8 * SINGLE_EPS) if stored.size == 1 else Precision(Precision.of(stored.dtype).eps, step)]
         with np.errstate(all="ignore"):
             halves = (ml_dtypes.bfloat16, np.float16) if stored.is_float and stored.bits > 16 else ()
@@ -242,6 +246,6 @@ def _row_shape(stored: Stored, most: int) -> tuple[int, ...]:
 
 
 @cache
-def _are_short(data: bytes, dtype: np.dtype[np.generic], precision: Precision, odds: float) -> bool:
+def _are_round(data: bytes, dtype: np.dtype[np.generic], precision: Precision, odds: float) -> bool:
     """A model repeats a few scalars thousands of times."""
-    return are_short(np.frombuffer(data, dtype), precision, odds)
+    return are_round(np.frombuffer(data, dtype), precision, odds)

@@ -34,7 +34,7 @@ def degree(weight: Value, scaled: Container[Stored], zero: Container[Stored]) ->
     def of(value: Value, depth: int) -> float | None:
         if value not in found:
             node = value.producer
-            if value.stored or not node or node.facts.kind is Kind.SOURCE:
+            if value.stored or not node or node.facts.kind is Kind.GENERATOR:
                 found[value] = 1 if value.stored in scaled else None if value.stored in zero else 0
             elif depth > MAX_NODES:
                 raise NotHomogeneousError

@@ -109,7 +109,7 @@ def _inner(node: Node, index: int, shape: Shape) -> Layout:
     return _dense(inputs, outputs, None, len(shape) - 1, max(len(shape) - 2, 0))
 
 
-def _codes_in(node: Node, index: int, shape: Shape) -> int:
+def _values_in(node: Node, index: int, shape: Shape) -> int:
     packed = packing(node, index)
     return math.prod(shape) * 8 // packed.bits if packed else math.prod(shape)
 
@@ -117,7 +117,7 @@ def _codes_in(node: Node, index: int, shape: Shape) -> int:
 def _blocks(node: Node, index: int, shape: Shape) -> Layout:
     """One row of blocks for each output. The last block may be padded."""
     outputs = shape[0] if len(shape) > 1 else max(node.attribute("N", 1), 1)
-    padded = max(_codes_in(node, index, shape) // outputs, 1)
+    padded = max(_values_in(node, index, shape) // outputs, 1)
     down = origin(node.input(index - 2)) if node.facts.input_names[index] == "lora_B" else None
     inputs = down.shape[0] if down else node.attribute("K", padded)
     return _dense(max(inputs, 1), outputs, -1, 0)._replace(matrix=(outputs, padded))
@@ -134,7 +134,7 @@ def _experts(node: Node, index: int, shape: Shape, shapes: Shapes) -> Layout | N
     """Each expert's matrix lies as `(out, in)`. Older files declare it as `(in, out)`, so the width must tell."""
     if len(shape) != 3:
         return None
-    names, each = node.facts.input_names, _codes_in(node, index, shape) // shape[0]
+    names, each = node.facts.input_names, _values_in(node, index, shape) // shape[0]
     # The second layer's bias and scales have a row for each output. Failing all else, the layout is the newer one.
     per_output = (origin(node.input(names.index(name))) for name in ("fc2_experts_bias", "fc2_scales") if name in names)
     width = next((stored.shape[1] for stored in per_output if stored and len(stored.shape) > 1), None)
@@ -153,7 +153,7 @@ def _words(node: Node, index: int, shape: Shape) -> Layout | None:
 def _table(node: Node, index: int, shape: Shape) -> Layout:
     """An embedding is `(rows, width)`. One row feeds the output, so each value has one connection."""
     axis = node.attribute("axis", node.attribute("gather_axis", 0)) % len(shape)
-    width = _codes_in(node, index, shape) // shape[axis]
+    width = _values_in(node, index, shape) // shape[axis]
     return Layout(Fans(width, shape[axis], shape[axis], 1, width), width, -1 if axis == 0 else None, axis)
 
 

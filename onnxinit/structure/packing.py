@@ -1,4 +1,4 @@
-"""What the codes of a quantized input are, where the type that stores them does not say."""
+"""The real type of a quantized input, where the type that stores them does not say."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 from onnxinit.graph.nodes import Node, origin, scalar
 from onnxinit.ops.facts import Role
 
-# The value of each code, in units of its block's scale, by MatMulBnb4's `quant_type` (QLoRA, arXiv 2305.14314).
+# The value of each level, in units of its block's scale, by MatMulBnb4's `quant_type` (QLoRA, arXiv 2305.14314).
 _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 _NF4 = (-1, -0.696193, -0.525073, -0.394917, -0.284441, -0.184773, -0.09105, 0,
         0.07958, 0.16093, 0.246112, 0.337915, 0.44071, 0.562617, 0.722957, 1)  # fmt: skip
@@ -18,12 +18,12 @@ _BYTE, _WIDE = np.dtype(np.uint8), np.dtype(np.int64)
 
 
 class Packing(NamedTuple):
-    """The real type of one code. Several may share a byte, the first in its lowest bits."""
+    """The real type of one quantized value. Several may share a byte, the first in its lowest bits."""
 
     dtype: np.dtype[Any]
     bits: int
-    span: tuple[int, int] | None = None  # the lowest and the highest code, if the type has more
-    levels: tuple[float, ...] = ()  # what each code stands for, if it is a table's index
+    span: tuple[int, int] | None = None  # the lowest and the highest level, if the type has more
+    levels: tuple[float, ...] = ()  # what each level stands for, if it is a table's index
 
     @property
     def per_byte(self) -> int:

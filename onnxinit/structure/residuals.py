@@ -24,7 +24,7 @@ def branch_ends(graph: Graph, carriers: Container[Node]) -> set[Node]:
             shortcut, branch = sorted(given, key=lambda value: depth.get(value, 0))
             for skip, deep in ((shortcut, branch), (branch, shortcut)):  # In `x + a(x) + b(x)`, b is no deeper.
                 deeper = depth.get(deep, 0) > depth.get(skip, 0) or _is_sum(walks.maker(skip))
-                if deeper and (end := _last_carrier(deep, carriers)) and _descends(deep, _sources(skip), depth):
+                if deeper and (end := _last_carrier(deep, carriers)) and _descends(deep, _shortcut_values(skip), depth):
                     ends.add(end)
                     break
     return ends
@@ -51,7 +51,7 @@ def _last_carrier(value: Value, carriers: Container[Node]) -> Node | None:
     return None
 
 
-def _sources(shortcut: Value) -> set[Value]:
+def _shortcut_values(shortcut: Value) -> set[Value]:
     """The shortcut's own values, back through at most one projection."""
     found, pending = {shortcut}, [(shortcut, 0, 0)]
     for value, layers, steps in pending:
@@ -62,11 +62,11 @@ def _sources(shortcut: Value) -> set[Value]:
     return found
 
 
-def _descends(branch: Value, sources: set[Value], depth: dict[Value, int]) -> bool:
-    floor = min(depth.get(value, 0) for value in sources)
+def _descends(branch: Value, starts: set[Value], depth: dict[Value, int]) -> bool:
+    floor = min(depth.get(value, 0) for value in starts)
     seen, pending = {branch}, [branch]
     for value in pending:
-        if value in sources:
+        if value in starts:
             return value is not branch
         if value.producer and depth.get(value, 0) >= floor and len(pending) < MAX_BRANCH_NODES:
             earlier = [each for each in walks.activations(value.producer) if each not in seen]

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from onnxinit.constants.short import FEW
-from onnxinit.draw.patterns import Sparse
+from onnxinit.constants.round_numbers import FEW
+from onnxinit.draw.overlays import Sparse
 from onnxinit.graph.stored import SLAB_VALUES
-from onnxinit.structure.real import Real
+from onnxinit.structure.unscaled import Unscaled
 
 GROUPS = (2, 4, 8, 16)
 MIN_GROUPS = 32  # Fewer can fit a pattern by chance.
@@ -16,7 +16,7 @@ MIN_ZEROS_AT_A_GLANCE = 0.3  # A pattern leaves half or more.
 TESTED_VALUES = 1 << 16
 
 
-def find_sparsity(real: Real) -> Sparse | None:
+def find_sparsity(real: Unscaled) -> Sparse | None:
     """A pattern holds if no group has more than N values, and most have just so many. Any axis may have it."""
     if real.size < GROUPS[0] * MIN_GROUPS or np.mean(real.read(0, GLANCE_VALUES) == 0) < MIN_ZEROS_AT_A_GLANCE:
         return None
@@ -33,11 +33,11 @@ def find_sparsity(real: Real) -> Sparse | None:
     return None
 
 
-def find_padding_rows(real: Real) -> tuple[int, ...]:
+def find_padding_rows(real: Unscaled) -> tuple[int, ...]:
     """The few rows of an embedding that are all zero. More than a few tell of pruning, unless they fill up its end."""
     rows = real.stored.shape[0]
     width, found = real.size // rows, []
-    step = max(SLAB_VALUES // width, 1) if real.stored.source else rows
+    step = max(SLAB_VALUES // width, 1) if real.stored.payload else rows
     for first in range(0, rows, step):
         slab = real.read(first * width, min(first + step, rows) * width).reshape(-1, width)
         likely = np.flatnonzero(slab[:, 0] == 0)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
-from onnxinit.constants.short import ALONE, FEW
+from onnxinit.constants.round_numbers import ALONE, FEW
 from onnxinit.graph import walks
 from onnxinit.graph.attributes import role_of
 from onnxinit.graph.index import index
@@ -13,8 +13,8 @@ from onnxinit.graph.shapes import Shapes, permutation
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
 from onnxinit.storage.model import Model
-from onnxinit.structure.codes import Codes, Quantization, is_one_sided
 from onnxinit.structure.layouts import Layout, layout
+from onnxinit.structure.quantization import Quantization, Quantized, is_one_sided
 from onnxinit.verdicts.policy import Policy, Stated, Verdict
 from onnxinit.verdicts.uses import ONES, ZEROS, Use, find_uses
 
@@ -99,13 +99,15 @@ class Analysis:
             for node in path:
                 axes = [axes[axis] for axis in permutation(node, len(axes))] if node.has(Trait.TRANSPOSES) else axes
         stacked = found.stacked if sorted(axes[: found.stacked]) == list(range(found.stacked)) else 0
-        codes = self.quantization.of_tensor.get(stored)
-        return (*shape[stacked:-1], shape[-1] * (codes.per_value if codes else 1)), axes[found.out_axis] - stacked
+        quantized = self.quantization.of_tensor.get(stored)
+        return (*shape[stacked:-1], shape[-1] * (quantized.per_value if quantized else 1)), axes[
+            found.out_axis
+        ] - stacked
 
-    def codes_of(self, finding: Finding) -> list[Codes]:
+    def quantized_by(self, finding: Finding) -> list[Quantized]:
         """The quantized tensors that a scale or a zero point belongs to."""
         edges = ((use.end.node, use.end.slot) for use in finding.uses if use.end.node)
-        return list(dict.fromkeys(codes for edge in edges for codes in self.quantization.of_edge.get(edge, ())))
+        return list(dict.fromkeys(quantized for edge in edges for quantized in self.quantization.of_edge.get(edge, ())))
 
     def _uses_of(self, holding: Holding) -> list[Use]:
         uses = [use for value in holding.values for use in self.uses[value]]
@@ -124,7 +126,7 @@ class Analysis:
         groups: dict[object, Finding] = {}
         constant = stored.constant() if any(verdict.learned for verdict in verdicts) else None
         if constant is None and (learned := next((each for each in verdicts if each.learned), None)):
-            # Exporters merge only fills by chance, so a reader that finds it short must yield to one that does not.
+            # Exporters merge only fills by chance, so a reader that finds it round must yield to one that does not.
             doubted = learned._replace(role=Role.DATA, evidence="assumed", layout=None)
             verdicts = [doubted if each.evidence == "values" else each for each in verdicts]
         any_fixed = not all(verdict.learned for verdict in verdicts)
@@ -134,13 +136,15 @@ class Analysis:
             groups.setdefault(key, Finding(stored, verdict, [])).uses.append(use)
         return _separate(list(groups.values()))
 
-    def _owners(self, use: Use) -> list[Codes]:
+    def _owners(self, use: Use) -> list[Quantized]:
         return self.quantization.of_edge.get((use.end.node, use.end.slot), []) if use.end.node else []
 
     def _neutral(self, stored: Stored, verdict: Verdict, use: Use) -> float | None:
         """What it is reset to, if that is one known number."""
         if verdict.role is Role.CODING:
-            return next((codes.grid.middle for codes in self._owners(use) if stored in codes.zero_points), None)
+            return next(
+                (quantized.grid.middle for quantized in self._owners(use) if stored in quantized.zero_points), None
+            )
         return NEUTRAL.get(verdict.role)
 
     def _coding(self, stored: Stored, use: Use, stated: Stated | None) -> Verdict:
@@ -148,15 +152,15 @@ class Analysis:
         owners = self._owners(use)
         if not owners:  # Nothing shows what it encodes, so it is a factor like any other.
             return self._policy.verdict(stored, Use(Role.FACTOR, use.node, use.slot), stated)
-        what = "zero point" if any(stored in codes.zero_points for codes in owners) else "scale"
+        what = "zero point" if any(stored in quantized.zero_points for quantized in owners) else "scale"
         if what == "zero point" and all(map(is_one_sided, owners)):
-            return Verdict(Role.CODING, False, "place", "the lowest code, which stands for a Relu")
-        for codes in owners:
-            if codes.tensor:
-                if not self._is_learned(codes.tensor):
+            return Verdict(Role.CODING, False, "place", "the lowest level, which stands for a Relu")
+        for quantized in owners:
+            if quantized.tensor:
+                if not self._is_learned(quantized.tensor):
                     continue
-                return Verdict(Role.CODING, True, "place", f"the {what} of {codes.tensor.name}")
-            if not codes.is_input or not all(self._is_convention(scale, codes) for scale in codes.scales):
+                return Verdict(Role.CODING, True, "place", f"the {what} of {quantized.tensor.name}")
+            if not quantized.is_input or not all(self._is_convention(scale, quantized) for scale in quantized.scales):
                 return Verdict(Role.CODING, True, "place", f"the {what} of an activation")
         if stored.absent:
             return Verdict(Role.CODING, False, "place", use.where, refusal="it has no values, and is a constant")
@@ -169,15 +173,15 @@ class Analysis:
             return self.finding(tensor).verdict.learned
         return not uses or any(self._policy.verdict(tensor, use, None).learned for use in uses)
 
-    def _is_convention(self, scale: Stored, codes: Codes) -> bool:
+    def _is_convention(self, scale: Stored, quantized: Quantized) -> bool:
         """Whether a quantized input's scale is one such as 1/255, rather than a statistic of training data."""
         stated = self._statements and self._statements(scale, ())
         if stated:
             return not stated.learned
-        value = scale.constant() if codes.quantizer else None
+        value = scale.constant() if quantized.quantizer else None
         if value and value != 1 and math.frexp(value)[0] == 0.5:  # Some tools round any scale to a power of two.
             return False
-        return scale.size <= FEW and self._policy.constancy.is_short(scale, ALONE)
+        return scale.size <= FEW and self._policy.constancy.is_round(scale, ALONE)
 
 
 def _rank(verdict: Verdict) -> tuple[bool, int]:

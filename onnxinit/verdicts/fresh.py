@@ -2,13 +2,13 @@
 
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Role
-from onnxinit.structure.codes import Codes
+from onnxinit.structure.quantization import Quantized
 from onnxinit.verdicts.uses import Use
 
 NO_EQUIVALENT = "holds learned values in a form that has no fresh equivalent"
 
 
-def role_to_fill(stored: Stored, use: Use, role: Role, codes: Codes | None) -> tuple[Role, str | None]:
+def role_to_fill(stored: Stored, use: Use, role: Role, quantized: Quantized | None) -> tuple[Role, str | None]:
     """Return the role that says what it becomes, and the reason to refuse it if there is one."""
     node = use.end.node
     if role is Role.OPAQUE:
@@ -19,8 +19,8 @@ def role_to_fill(stored: Stored, use: Use, role: Role, codes: Codes | None) -> t
         return role, "complex parameters are not supported"
     if role in (Role.GROUPS, Role.FEATURES):
         return role, None
-    if codes:
-        return _as_data(role), _coding_problem(stored, codes) if role is not Role.BIAS else None
+    if quantized:
+        return _as_data(role), _coding_problem(stored, quantized) if role is not Role.BIAS else None
     if stored.is_float or stored.dtype.kind == "b":
         return _as_data(role), None
     return _integers(stored, use, role)
@@ -43,11 +43,11 @@ def _integers(stored: Stored, use: Use, role: Role) -> tuple[Role, str | None]:
     return Role.INDEX if role is Role.DATA else role, None
 
 
-def _coding_problem(stored: Stored, codes: Codes) -> str | None:
-    if codes.computed_scale or not codes.scales:
+def _coding_problem(stored: Stored, quantized: Quantized) -> str | None:
+    if quantized.computed_scale or not quantized.scales:
         return "it is quantized, and its scale is not stored in the model"
-    if codes.packing and 8 % codes.packing.bits and codes.zero_points and not codes.quantizer:
-        return f"it has zero points of {codes.packing.bits} bits, whose packing is not known"
-    if stored.dtype.name.startswith("u") and not codes.zero_points and not codes.packing:
-        return "it is quantized to unsigned codes with no zero point, which cannot hold negative values"
+    if quantized.packing and 8 % quantized.packing.bits and quantized.zero_points and not quantized.quantizer:
+        return f"it has zero points of {quantized.packing.bits} bits, whose packing is not known"
+    if stored.dtype.name.startswith("u") and not quantized.zero_points and not quantized.packing:
+        return "it is quantized to an unsigned type with no zero point, which cannot hold negative values"
     return None

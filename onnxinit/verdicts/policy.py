@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxinit.constants.curves import MIN_RUN
-from onnxinit.constants.short import ALONE, FEW, LIKELY, SUPPORTED, distinct
+from onnxinit.constants.round_numbers import ALONE, FEW, LIKELY, SUPPORTED, distinct
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph
-from onnxinit.graph.records import Source, find_sources, is_module_state
+from onnxinit.graph.records import Provenance, find_provenance, is_module_state
 from onnxinit.graph.shapes import Shapes
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role, Trait
-from onnxinit.records import Evidence
-from onnxinit.structure.codes import Quantization
+from onnxinit.results import Evidence
 from onnxinit.structure.constancy import LABELS, Constancy, Proof
 from onnxinit.structure.layouts import Layout
+from onnxinit.structure.quantization import Quantization
 from onnxinit.verdicts import fresh
 from onnxinit.verdicts.places import (
     Place,
@@ -33,7 +33,7 @@ from onnxinit.verdicts.places import (
 )
 from onnxinit.verdicts.uses import Use
 
-# Beyond so many, short numbers in these places are a rounded parameter, or ratios of counts. Up to it they are box
+# Beyond so many, round numbers in these places are a rounded parameter, or ratios of counts. Up to it they are box
 # deviations, image statistics or a switch.
 MOST_LEVELS = {Slot.WEIGHT: 4, Slot.BESIDE_LAYER: 4, Slot.LOOKED_UP: 2}
 MANY_READERS = 4  # of one half-precision number, which trained numbers do not have by chance
@@ -42,7 +42,7 @@ FROZEN = 2e-4
 MAX_EPSILON = 1e-4
 MAX_SUMMED = 1 << 20  # values that are read to see whether they are all the same
 _SURE_ROLES = (Role.OPAQUE, Role.VOCABULARY, Role.UNREAD, Role.STEP, Role.GROUPS)
-_NO_GRADIENT = (Source.CODE, Source.UNSAVED, Source.BUFFER)
+_NO_GRADIENT = (Provenance.CODE, Provenance.UNSAVED, Provenance.BUFFER)
 MAX_UNREAD_INTEGER = 64  # A larger lone one may count training steps.
 
 
@@ -69,23 +69,23 @@ class Policy:
     def __init__(self, graph: Graph, shapes: Shapes, quantization: Quantization) -> None:
         self.graph, self.shapes, self.quantization = graph, shapes, quantization
         self.constancy = Constancy(graph, quantization)
-        self._sources = find_sources(graph)
+        self._provenance = find_provenance(graph)
         self._is_selected_from = cache(lambda data: has_columns_selected(data, shapes))
         self._head = cache(lambda stored: stored.read(0, 2))  # A tensor may have thousands of readers.
 
     def verdict(self, stored: Stored, use: Use, stated: Stated | None) -> Verdict:
-        place, codes = (
+        place, quantized = (
             place_of(stored, use, self.shapes, self._is_selected_from),
             self.quantization.of_tensor.get(stored),
         )
-        is_real = stored.is_float or codes is not None
+        is_real = stored.is_float or quantized is not None
         if stored.absent and not stated and may_be_constant(stored, use, place, is_real):
             doubt = "may be a constant"
             return Verdict(place.role, False, "assumed", doubt, refusal=f"it has no values, and {doubt}")
         if proof := self._decide(stored, use, place, stated):
             role = place.role if is_real or place.role is Role.UNREAD else Role.SETTING
             return Verdict(Role.LABEL if proof is LABELS else role, False, *proof)
-        role, refusal = fresh.role_to_fill(stored, use, place.role, codes)
+        role, refusal = fresh.role_to_fill(stored, use, place.role, quantized)
         evidence = (stated and stated.evidence) or self._against(stored, use, place)
         return Verdict(role, True, evidence, use.where, layout=place.layout, refusal=refusal)
 
@@ -119,7 +119,7 @@ class Policy:
 
     def _in_a_parameter_s_place(self, stored: Stored, use: Use, place: Place) -> Proof | None:
         """Parameters start as plain values too, so here the values and the exporter must agree."""
-        if self._sources.get(stored) is not Source.CODE:
+        if self._provenance.get(stored) is not Provenance.CODE:
             return None
         if self.constancy.proof(stored):
             return Proof("exporter", "a formula, from the model's code")
@@ -129,22 +129,22 @@ class Policy:
 
     def _formula_on_a_word(self, stored: Stored) -> Proof | None:
         """If formulas explain all of a table but a few numbers, the exporter or the schema may vouch for those."""
-        source = self._sources.get(stored)
-        if source in _NO_GRADIENT:
+        provenance = self._provenance.get(stored)
+        if provenance in _NO_GRADIENT:
             word = Proof("exporter", "a formula, and no parameter")
-        elif source is not Source.PARAMETER and Role.FORMULA in self.constancy.roles(stored):
+        elif provenance is not Provenance.PARAMETER and Role.FORMULA in self.constancy.roles(stored):
             word = Proof("place", "a formula by its operator's schema")
         else:
             return None
         count = self.constancy.leftover(stored)
-        if count is None or (source is Source.BUFFER and self.constancy.is_broadcast_of_few(stored)):
+        if count is None or (provenance is Provenance.BUFFER and self.constancy.is_broadcast_of_few(stored)):
             return None
         return word._replace(unproven=count)
 
     def _numbers_from_code(self, stored: Stored, use: Use, place: Place) -> Proof | None:
         node = use.end.node
         is_scale = place.role is Role.STEP or (node and not node.facts.known)  # A quantizer writes its scales as code.
-        if self._sources.get(stored) is not Source.CODE or is_scale:
+        if self._provenance.get(stored) is not Provenance.CODE or is_scale:
             return None
         return Proof("exporter", "written in the model's code", self.constancy.count_long_numbers(stored))
 
@@ -174,7 +174,7 @@ class Policy:
 
     def _may_be_fitted(self, stored: Stored) -> bool:
         """A model saves the indices that it has fitted, as a tree does. It also saves positions, in even steps."""
-        if not is_module_state(stored, self._sources.get(stored)):
+        if not is_module_state(stored, self._provenance.get(stored)):
             return False
         values = stored.read().astype(np.int64)
         steps = np.diff(values)
@@ -183,16 +183,16 @@ class Policy:
         return bool(values[0] or (steps > 1).any())
 
     def _few_numbers(self, stored: Stored, use: Use, place: Place) -> Proof | None:
-        source = self._sources.get(stored)
-        if place.slot is Slot.SETTING and source is not Source.PARAMETER:
+        provenance = self._provenance.get(stored)
+        if place.slot is Slot.SETTING and provenance is not Provenance.PARAMETER:
             return Proof("place", f"a setting: {use.where}")
-        if stored.size == 1 and source is not Source.PARAMETER and self._is_epsilon(stored, use):
+        if stored.size == 1 and provenance is not Provenance.PARAMETER and self._is_epsilon(stored, use):
             return Proof("place", "an epsilon")
         if place.slot in MOST_LEVELS and len(distinct(stored.read())) > MOST_LEVELS[place.slot]:
             return Proof("values", "a count") if (np.diff(stored.read()) == 1).all() else None
-        is_varied_parameter = source is Source.PARAMETER and stored.constant() is None
-        if not is_varied_parameter and self.constancy.is_short(stored, self._odds(stored, use, source)):
-            return Proof("values", "a short number" if stored.size == 1 else "a few short numbers")
+        is_varied_parameter = provenance is Provenance.PARAMETER and stored.constant() is None
+        if not is_varied_parameter and self.constancy.is_round(stored, self._odds(stored, use, provenance)):
+            return Proof("values", "a round number" if stored.size == 1 else "a few round numbers")
         return self.constancy.proof(stored) if stored.size > 2 and stored.bits > 16 else None
 
     def _is_epsilon(self, stored: Stored, use: Use) -> bool:
@@ -202,10 +202,10 @@ class Policy:
             return False
         return any(reader.has(*guarded) for reader in walks.downstream(node.output, walks.moves))
 
-    def _odds(self, stored: Stored, use: Use, source: Source | None) -> float:
-        """In half precision a trained number is often short by chance, so its neighbours are asked too."""
+    def _odds(self, stored: Stored, use: Use, provenance: Provenance | None) -> float:
+        """In half precision a trained number is often round by chance, so its neighbours are asked too."""
         node = use.end.node
-        if source is Source.PARAMETER:
+        if provenance is Provenance.PARAMETER:
             return 0 if stored.bits == 16 else FROZEN
         if stored.bits != 16 or not node:
             return ALONE
@@ -213,7 +213,7 @@ class Policy:
         if stored.size > 1 and use.role is Role.ADDEND and before and walks.has_weight(before):  # most likely its bias
             return FROZEN
         partner = walks.affine_partner(node)
-        if partner and partner.size == 1 and not self.constancy.is_short(partner, SUPPORTED):
+        if partner and partner.size == 1 and not self.constancy.is_round(partner, SUPPORTED):
             return 0
         if self._half_readers[stored.read().tobytes()] >= MANY_READERS:
             return LIKELY
@@ -241,26 +241,28 @@ class Policy:
 
     def _against(self, stored: Stored, use: Use, place: Place) -> Evidence:
         """Return what speaks for replacing a value that nothing vouches for."""
-        source = self._sources.get(stored)
+        provenance = self._provenance.get(stored)
         if place.role is Role.FEATURES and not stored.absent:  # A list of columns that someone typed looks the same.
             return "place" if np.array_equal(stored.read(), np.arange(stored.size)) else "assumed"
         if place.slot is Slot.NORM or place.role in _SURE_ROLES or stored.absent:
-            return "exporter" if source is Source.PARAMETER else "place"
-        if source is Source.CODE or (source in _NO_GRADIENT and place.slot is not Slot.BESIDE_LAYER):
+            return "exporter" if provenance is Provenance.PARAMETER else "place"
+        if provenance is Provenance.CODE or (provenance in _NO_GRADIENT and place.slot is not Slot.BESIDE_LAYER):
             return "assumed"
-        if source is Source.PARAMETER and stored.size == 1 and self.constancy.is_short(stored, ALONE):
+        if provenance is Provenance.PARAMETER and stored.size == 1 and self.constancy.is_round(stored, ALONE):
             return "assumed"
         is_neutral = place.slot is Slot.BESIDE_LAYER and stored.constant() in (0, 1)
         if not is_neutral and self.constancy.is_doubtful(stored):
             return "assumed"
-        if source is Source.PARAMETER or (source is Source.STATE and stored.size > FEW and stored.is_float):
+        if provenance is Provenance.PARAMETER or (
+            provenance is Provenance.STATE and stored.size > FEW and stored.is_float
+        ):
             return "exporter"
         return "place" if place.slot in (Slot.WEIGHT, Slot.BESIDE_LAYER) or self._is_pair(stored, use) else "assumed"
 
     def _is_pair(self, stored: Stored, use: Use) -> bool:
-        """Whether it is one of a scale and a shift, neither short, somewhere past the input: a norm, folded."""
+        """Whether it is one of a scale and a shift, neither round, somewhere past the input: a norm, folded."""
         node = use.end.node
         partner = walks.affine_partner(node) if node and not walks.on_input(node) else None
         if not partner or partner.shape != stored.shape:
             return False
-        return not (self.constancy.proof(partner) if partner.size > FEW else self.constancy.is_short(partner, ALONE))
+        return not (self.constancy.proof(partner) if partner.size > FEW else self.constancy.is_round(partner, ALONE))

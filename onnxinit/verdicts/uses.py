@@ -11,7 +11,7 @@ from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph, Node, Value, scalar
 from onnxinit.graph.shapes import Shapes
 from onnxinit.ops.facts import DRAWN, OPERANDS, Kind, Role, Trait
-from onnxinit.structure.codes import Quantization
+from onnxinit.structure.quantization import Quantization
 
 ZEROS = {Role.BIAS, Role.ADDEND, Role.STATE, Role.THRESHOLD, Role.UNREAD}
 ONES = {Role.SCALE, Role.VARIANCE, Role.FACTOR}

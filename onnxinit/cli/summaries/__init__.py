@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from onnxinit import records
+from onnxinit import results
 from onnxinit.cli.summaries import rewrites, runs, signals, tensors
 from onnxinit.cli.summaries.parts import Blocks, listed, number_lists
 from onnxinit.cli.text import Line
@@ -13,7 +13,7 @@ def summarize(result: object, verbose: bool) -> Blocks:
     return _SUMMARIES[type(result)](result, verbose)
 
 
-def _folder(result: records.FolderResult[Any], verbose: bool) -> Blocks:
+def _folder(result: results.FolderResult[Any], verbose: bool) -> Blocks:
     for position, each in enumerate(result.models):
         yield from [""] * bool(position)
         yield Line("Model", str(each.source))
@@ -30,12 +30,12 @@ def _folder(result: records.FolderResult[Any], verbose: bool) -> Blocks:
 
 
 _SUMMARIES: dict[type, Callable[[Any, bool], Blocks]] = {
-    records.ReinitResult: rewrites.reinit,
-    records.PreluResult: rewrites.prelu,
-    records.StripResult: rewrites.strip,
-    records.RefitResult: rewrites.refit,
-    records.Inspection: tensors.inspection,
-    records.VerifyResult: runs.verify,
-    records.FolderResult: _folder,
+    results.ReinitResult: rewrites.reinit,
+    results.PreluResult: rewrites.prelu,
+    results.StripResult: rewrites.strip,
+    results.RefitResult: rewrites.refit,
+    results.Inspection: tensors.inspection,
+    results.VerifyResult: runs.verify,
+    results.FolderResult: _folder,
     list: signals.signals,
 }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from onnxinit import records
+from onnxinit import results
 from onnxinit.cli.summaries.parts import Blocks, by_reason, listed, number_lists, percent, shape_text
 from onnxinit.cli.summaries.runs import verification
 from onnxinit.cli.summaries.tensors import assumed, rule_text, tensor_table, totals
@@ -11,7 +11,7 @@ from onnxinit.cli.text import Line, Table, counted
 from onnxinit.storage.paths import data_path, is_data_of
 
 
-def reinit(result: records.ReinitResult, verbose: bool) -> Blocks:
+def reinit(result: results.ReinitResult, verbose: bool) -> Blocks:
     if verbose:
         yield tensor_table(result.tensors, spreads=False)
     yield Line("Rule", f"{'like the source' if result.disclosure else rule_text(result.rule)}, seed {result.seed}")
@@ -49,7 +49,7 @@ def reinit(result: records.ReinitResult, verbose: bool) -> Blocks:
     yield from _written(result, verbose)
 
 
-def prelu(result: records.PreluResult, verbose: bool) -> Blocks:
+def prelu(result: results.PreluResult, verbose: bool) -> Blocks:
     if verbose:
         yield Table(("relu~", "slope"), [(relu.name, shape_text(relu.slope_shape) or "stays") for relu in result.relus])
     yield from _relus(result.relus, verbose)
@@ -64,7 +64,7 @@ def prelu(result: records.PreluResult, verbose: bool) -> Blocks:
         yield Line("Note", f"A slope of {result.slope:g} {effect}. --slope 0 keeps a trained model's function.")
 
 
-def strip(result: records.StripResult, verbose: bool) -> Blocks:
+def strip(result: results.StripResult, verbose: bool) -> Blocks:
     if verbose:
         yield tensor_table(result.tensors, spreads=False)
     yield from totals(result.tensors, result.learned_remaining)
@@ -76,7 +76,7 @@ def strip(result: records.StripResult, verbose: bool) -> Blocks:
     yield from _written(result, verbose, "a temporary refill ran ")
 
 
-def refit(result: records.RefitResult, verbose: bool) -> Blocks:
+def refit(result: results.RefitResult, verbose: bool) -> Blocks:
     yield Line(
         "Refitted", counted(len(result.given), "tensor") + f", {len(result.cast):,} of them cast" * bool(result.cast)
     )
@@ -89,7 +89,7 @@ def refit(result: records.RefitResult, verbose: bool) -> Blocks:
     yield from _written(result, verbose)
 
 
-def _relus(relus: Sequence[records.ReluReport], verbose: bool) -> Blocks:
+def _relus(relus: Sequence[results.ReluReport], verbose: bool) -> Blocks:
     swapped = [relu for relu in relus if relu.swapped]
     slopes = sum(math.prod(relu.slope_shape or ()) for relu in swapped)
     yield Line("Swapped", f"{len(swapped)} of {counted(len(relus), 'Relu')}, {counted(slopes, 'slope')}")
@@ -99,19 +99,19 @@ def _relus(relus: Sequence[records.ReluReport], verbose: bool) -> Blocks:
     )
 
 
-def _anonymized(anonymized: records.Anonymized | None, verbose: bool) -> Blocks:
+def _anonymized(anonymized: results.Anonymized | None, verbose: bool) -> Blocks:
     if anonymized:
         yield from [Table(("new", "old~"), list(anonymized.names.items()))] * verbose
         yield Line("Renamed", f"{counted(len(anonymized.names), 'name')}; -v or --json maps them to the old ones")
         yield Line("Remains", ", ".join(anonymized.remaining))
 
 
-def _scrubbed(scrubbed: records.Scrubbed) -> Blocks:
+def _scrubbed(scrubbed: results.Scrubbed) -> Blocks:
     yield Line("Scrubbed", f"{counted(scrubbed.removed, 'text')} with a path, a stack trace or source code")
     yield from listed("Remains", scrubbed.remaining, True)
 
 
-def _written(result: records.Written, verbose: bool, what: str = "") -> Blocks:
+def _written(result: results.Written, verbose: bool, what: str = "") -> Blocks:
     yield Line("Dry run", f"would write {result.output}") if result.dry_run else Line("Wrote", "", str(result.output))
     output, data = result.output, result.data_file
     if output and data and is_data_of(data, output) and data != (usual := data_path(output)):

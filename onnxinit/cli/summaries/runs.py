@@ -1,11 +1,11 @@
 """What a run showed."""
 
-from onnxinit import records
+from onnxinit import results
 from onnxinit.cli.summaries.parts import ITEMS_SHOWN, Blocks, listed, percent, shape_text
 from onnxinit.cli.text import Line, counted, number
 
 
-def verify(result: records.VerifyResult, verbose: bool) -> Blocks:
+def verify(result: results.VerifyResult, verbose: bool) -> Blocks:
     if result.verification.status != "skipped":  # as it is in the partial result of a failure
         yield from verification(result.verification, verbose)
     if audit := result.audit:
@@ -33,7 +33,7 @@ def verify(result: records.VerifyResult, verbose: bool) -> Blocks:
         yield from listed("Operators", timing.operator_changes or same, verbose)
 
 
-def verification(found: records.Verification, verbose: bool, what: str = "") -> Blocks:
+def verification(found: results.Verification, verbose: bool, what: str = "") -> Blocks:
     if found.status != "verified":
         yield Line("Verified", "no" if found.status == "unverified" else "no, as --no-verify was given")
         return
@@ -49,7 +49,7 @@ def verification(found: records.Verification, verbose: bool, what: str = "") -> 
     yield from listed("Warning", found.warnings, True)
 
 
-def _output(output: records.OutputReport) -> str:
+def _output(output: results.OutputReport) -> str:
     parts = [f"{output.name} {output.dtype}{shape_text(output.shape)}"]
     if output.std is not None:
         parts.append(f"std {number(output.std)}, peak {number(output.peak)}")

@@ -2,14 +2,14 @@
 
 import math
 
-from onnxinit import records
+from onnxinit import results
 from onnxinit.cli.summaries.parts import Blocks, shape_text
 from onnxinit.cli.text import Table, counted, number
 
 BAR_DECADES, BAR_STEPS = 6, 2  # either side of an RMS of 1, and characters a decade
 
 
-def signals(result: list[records.Signal], verbose: bool) -> Blocks:
+def signals(result: list[results.Signal], verbose: bool) -> Blocks:
     for position, signal in enumerate(result):
         inputs = " ".join(f"{name}:{shape_text(shape)}" for name, shape in signal.input_shapes.items())
         yield from [""] * bool(position)

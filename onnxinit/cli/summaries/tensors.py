@@ -3,17 +3,17 @@
 import shlex
 from collections.abc import Sequence
 
-from onnxinit import records
+from onnxinit import results
 from onnxinit.cli.summaries.parts import Blocks, by_reason, listed, shape_text
 from onnxinit.cli.text import Line, Table, counted, number
-from onnxinit.constants.short import FEW
+from onnxinit.constants.round_numbers import FEW
 from onnxinit.draw.rules import Rule
 
 MAX_LISTED = 40  # learned tensors, without -v. More would push what needs a decision off the screen.
-Rows = Sequence[records.TensorReport]
+Rows = Sequence[results.TensorReport]
 
 
-def inspection(result: records.Inspection, verbose: bool) -> Blocks:
+def inspection(result: results.Inspection, verbose: bool) -> Blocks:
     """What needs a decision comes first, then what is handed over, and then what goes."""
     tensors = result.tensors
     decisions = [*_refused(tensors, verbose), *assumed(tensors)]
@@ -36,7 +36,7 @@ def inspection(result: records.Inspection, verbose: bool) -> Blocks:
         yield Line("", f"{len(settings):,} of them are settings of up to {FEW} values; -v lists every tensor")
 
 
-def _is_setting(tensor: records.TensorReport) -> bool:
+def _is_setting(tensor: results.TensorReport) -> bool:
     return tensor.action == "kept" and not tensor.learned and tensor.size <= FEW
 
 
@@ -57,7 +57,7 @@ def _kept_table(tensors: Rows) -> Table:
 
 
 def _role_table(tensors: Rows) -> Table:
-    roles: dict[tuple[str, str], list[records.TensorReport]] = {}
+    roles: dict[tuple[str, str], list[results.TensorReport]] = {}
     for each in tensors:
         roles.setdefault((each.role, each.action), []).append(each)
     rows = [
@@ -74,7 +74,7 @@ def rule_text(rule: Rule) -> str:
 
 
 def tensor_table(tensors: Rows, spreads: bool) -> Table:
-    def becomes(tensor: records.TensorReport) -> str:
+    def becomes(tensor: results.TensorReport) -> str:
         if tensor.std:
             around = f" around {number(tensor.mean)}" if tensor.mean else ""
             return f"{tensor.action}, std {number(tensor.std)}{around}"

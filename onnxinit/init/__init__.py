@@ -1,0 +1,1 @@
+"""From the verdicts to fresh values: select, plan, fit to a run, quantize and fill."""

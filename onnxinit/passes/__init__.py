@@ -1,0 +1,1 @@
+"""Edits of the graph, one in each file."""

@@ -1,0 +1,121 @@
+"""Take a model's learned values out by name, and put such values back in."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxinit.errors import OnnxInitError, some
+from onnxinit.graph.nodes import Graph
+from onnxinit.graph.stored import PLAIN_ATTRIBUTES, Stored, is_float
+from onnxinit.init.prepare import Prepared
+from onnxinit.storage.checksums import tensor_checksum
+from onnxinit.storage.payloads import Payload, whole
+from onnxinit.storage.tensors import bits_of, dtype_of, name_of
+from onnxinit.storage.weights import Weight
+from onnxinit.verdicts.findings import Finding
+
+NAMES_LISTED = 10
+
+
+def weights_of(prepared: Prepared, findings: Iterable[Finding]) -> dict[str, Weight]:
+    """These readers still return the old values after the tensors are replaced."""
+    weights = {}
+    for stored in (finding.stored for finding in findings):
+        if stored.payload:
+            weight = Weight(stored.data_type, stored.shape, stored.payload)
+        else:
+            weight = Weight.of(stored.read().reshape(stored.shape))
+        weights[stored.key] = weight._replace(is_random=prepared.is_random(stored))
+    return weights
+
+
+class _Transposed:
+    """A matrix, which is read whole to turn it."""
+
+    def __init__(self, weight: Weight) -> None:
+        self.weight, self.nbytes, self.chunk_bytes = weight, weight.payload.nbytes, weight.payload.nbytes
+
+    def chunk(self, index: int) -> bytes:
+        matrix = np.frombuffer(whole(self.weight.payload), dtype_of(self.weight.data_type))
+        return matrix.reshape(self.weight.shape).T.tobytes()
+
+
+def tied_weights(prepared: Prepared, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """A checkpoint holds a tied weight once. Return it for each copy in the model that is not given itself."""
+    learned = [finding.stored for finding in prepared.chosen_in_order() if finding.stored.size > 1]
+    given = {prepared.identity(stored).table: stored for stored in learned if stored.key in weights}
+    found = {}
+    for stored in (each for each in learned if each.key not in weights):
+        identity = prepared.identity(stored)
+        if not (other := given.get(identity.table)):
+            continue
+        weight = weights[other.key]
+        if identity.transposed != prepared.identity(other).transposed and stored.bits >= 8:
+            weight = weight._replace(shape=weight.shape[::-1], payload=_Transposed(weight))
+        if _fits(weight._replace(shape=stored.shape), stored) and other.size == stored.size:
+            found[stored.key] = weight._replace(shape=stored.shape)
+    return found
+
+
+def is_unchanged(stored: Stored, weight: Weight) -> bool:
+    """Whether it is given the very values that it has."""
+    return not stored.absent and tensor_checksum(weight.data_type, weight.payload) == stored.checksum()
+
+
+class _Cast:
+    """Floats of another width."""
+
+    def __init__(self, name: str, weight: Weight, dtype: np.dtype[np.generic]) -> None:
+        self.name, self.payload, self.given, self.dtype = name, weight.payload, dtype_of(weight.data_type), dtype
+        self.nbytes, self.chunk_bytes = (
+            size // self.given.itemsize * dtype.itemsize for size in (self.payload.nbytes, self.payload.chunk_bytes)
+        )
+
+    def chunk(self, index: int) -> bytes:
+        values = np.frombuffer(self.payload.chunk(index), self.given)
+        with np.errstate(over="ignore"):
+            cast = values.astype(self.dtype)
+        if np.isfinite(cast).sum() != np.isfinite(values).sum():
+            raise OnnxInitError(f"{self.name!r} has values too large for {self.dtype.name}. Refit a wider model.")
+        return cast.tobytes()
+
+
+def find_targets(graph: Graph, weights: Mapping[str, Weight]) -> dict[str, Stored]:
+    """Return the model's tensor for each weight, or raise an error that lists all that do not fit."""
+    known = {stored.key: stored for stored, *_ in graph.holdings}
+    for node in graph.nodes if not known.keys() >= weights.keys() else ():  # A neutral attribute is not in the index.
+        for name, attribute in node.attributes.items():
+            if (key := f"{node.name}.{name}") in weights and key not in known and attribute.type in PLAIN_ATTRIBUTES:
+                known[key] = Stored(graph.model, key, attribute)
+    lacking = [name for name in weights if name not in known]
+    misfits = [
+        f"{name!r} is {_spelled(weight.data_type, weight.shape)} and must be {_spelled(stored.data_type, stored.shape)}"
+        for name, weight in weights.items()
+        if (stored := known.get(name)) and not _fits(weight, stored)
+    ]
+    if lacking or misfits:
+        more = [f"{len(misfits) - NAMES_LISTED} more do not fit"] * (len(misfits) > NAMES_LISTED)
+        problems = [f"the model has no {some(lacking, NAMES_LISTED)}"] * bool(lacking) + misfits[:NAMES_LISTED] + more
+        raise OnnxInitError(f"Cannot refit: {'; '.join(problems)}. `onnxinit inspect` lists its names and shapes.")
+    return {name: known[name] for name in weights}
+
+
+def put_back(stored: Stored, weight: Weight) -> None:
+    if stored.is_text:
+        stored.assign_text(list(TensorProto.FromString(whole(weight.payload)).string_data))
+    elif stored.size:
+        payload: Payload = (
+            weight.payload if weight.data_type == stored.data_type else _Cast(stored.key, weight, stored.dtype)
+        )
+        stored.assign(payload)
+
+
+def _fits(weight: Weight, stored: Stored) -> bool:
+    """Floats under 16 bits are codes, which mean nothing without their scale."""
+    are_real = all(is_float(each) and bits_of(each) >= 16 for each in (weight.data_type, stored.data_type))
+    return weight.shape == stored.shape and (weight.data_type == stored.data_type or are_real)
+
+
+def _spelled(data_type: int, shape: tuple[int, ...]) -> str:
+    return f"{name_of(data_type)}{list(shape)}"

@@ -1,0 +1,74 @@
+"""Remove what an exporter wrote about its author's machine and source code."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import repeat
+from typing import Any
+
+from onnx import GraphProto, ModelProto
+
+from onnxinit.results import Scrubbed
+from onnxinit.storage.tensors import bodies, tensors
+
+_SOURCE_KEYS = re.compile(r"stack_?trace|traceback|fx_node|call_?stack", re.IGNORECASE)
+_PRIVATE = re.compile(
+    r"""(?:^|[\s"'(=\[,:]|file://)(?:~?/[^\s/"']+/[^\s/"']+|[A-Za-z]:[\\/]\w|\\\\\w)"""  # an absolute path
+    r"""|File "[^"]+", line \d|\.py(?:\(\d+\)|:\d+)"""  # a frame of a stack trace
+)
+_FRACTION, _WHOLE = r"-?\d*\.\d+(?:[eE][-+]?\d+)?|-?\d+[eE]-\d+", r"-?\d+(?:\.0*)?"
+_BETWEEN = r"[\s,;|\[\]()]+"
+# Three fractions in a row, as the means of an image are, or more numbers of any kind than a shape has.
+_NUMBER_LIST = re.compile(
+    rf"(?<![\w.])(?:(?:(?:{_FRACTION}){_BETWEEN}){{2}}(?:{_FRACTION})|(?:(?:{_FRACTION}|{_WHOLE}){_BETWEEN}){{8}}-?\d)"
+)
+
+
+def scrub(model: ModelProto, removes: bool = True) -> Scrubbed:
+    """Without `removes`, only say what the model holds."""
+    removed, remaining, number_lists = 0, Counter[str](), dict[str, None]()
+
+    def note(place: str, text: str | bytes) -> None:
+        remaining[place] += 1
+        if _NUMBER_LIST.search(str(text)):
+            number_lists[place] = None
+
+    for kind, part in parts(model):
+        if (text := part.doc_string) and removes and _is_private(text):
+            part.ClearField("doc_string")
+            removed += 1
+        elif text:
+            note(f"{kind} doc_string", text)
+        entries = [] if kind == "attribute" else part.metadata_props
+        for position in reversed(range(len(entries))) if entries else ():
+            key, text = str(entries[position].key), entries[position].value
+            if key.startswith("onnxinit"):
+                continue
+            if removes and (_SOURCE_KEYS.search(key) or _is_private(text)):
+                del entries[position]
+                removed += 1
+            else:
+                note(f"{kind} metadata {key}", text)
+    if removes and _is_private(model.graph.name):
+        model.graph.name = re.split(r"[\\/]", str(model.graph.name))[-1] or "graph"
+        removed += 1
+    listed = [f"{name} {getattr(model, name)}" for name in ("producer_name", "domain") if getattr(model, name)]
+    listed += [name if count == 1 else f"{name} ({count} times)" for name, count in sorted(remaining.items())]
+    return Scrubbed(removed, tuple(listed), tuple(sorted(number_lists)))
+
+
+def _is_private(text: str | bytes) -> bool:
+    """Protobuf returns bytes for a string that is not UTF-8."""
+    return bool(text) and bool(_PRIVATE.search(text if isinstance(text, str) else text.decode("latin-1")))
+
+
+def parts(model: ModelProto) -> Iterator[tuple[str, Any]]:
+    yield "model", model
+    walked = list(bodies(model))
+    yield from zip(repeat("tensor"), tensors(walked))
+    for body, attributes in walked:
+        is_graph = isinstance(body, GraphProto)
+        yield "graph" if is_graph else "function", body
+        yield from zip(repeat("node"), body.node)
+        yield from zip(repeat("attribute"), attributes)
+        yield from zip(repeat("value"), (*body.value_info, *((*body.input, *body.output) if is_graph else ())))

@@ -1,1 +1,0 @@
-"""Turning findings into plans, and carrying them out on a model in memory."""

@@ -1,0 +1,1 @@
+"""A model's inputs: those that the user gave, and made-up ones for the rest."""

@@ -1,0 +1,174 @@
+"""What the graph demands of its inputs' free axes, and which sizes are worth trying for the rest."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from onnx import ValueInfoProto
+
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Graph, Node, Value, origin
+from onnxinit.graph.shapes import Shapes, Undeclared, infer_types
+from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
+from onnxinit.structure.channels import Channels, find_channels
+from onnxinit.structure.layouts import layout
+
+Axis = tuple[Value, int]
+
+PAGE_TOKENS = 256  # a block of a paged cache must be a multiple of this
+MAX_WINDOW = 64  # A larger number in the arithmetic on sizes is a width.
+MAX_WINDOWS = 4  # that are tried
+_SYMBOL = "onnxinit:"
+
+
+class Reach(NamedTuple):
+    """How the windows before a value have shrunk it: `n` of its cells take an input of `span + stride * (n - 1)`."""
+
+    stride: float = 1
+    span: float = 1
+
+    def size_for(self, cells: int) -> int:
+        return math.ceil(self.span + self.stride * (cells - 1))
+
+
+class _Symbolic(Undeclared):
+    """Gives each free axis of each input a name of its own."""
+
+    def describe(self, value: Value, info: ValueInfoProto) -> None:
+        super().describe(value, info)
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+            if not dim.HasField("dim_value") or dim.dim_value < 0:
+                dim.dim_param = f"{_SYMBOL}{axis}:{value.name}"
+
+
+class Demands:
+    """Each answer is worked out when first asked for, since most models run on a first guess."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._shapes = graph, Shapes(graph)
+
+    def of_cache(self, node: Node, rank: int) -> dict[int, int]:
+        """The sizes that an attention operator demands of its past, by axis from the end."""
+        heads = node.attribute("num_heads") or node.attribute("q_num_heads", 1)
+        shared = node.attribute("kv_num_heads") or heads
+        if node.facts.kind is Kind.LAYER:  # It projects its input to queries, keys and values.
+            weight = origin(node.input(1))
+            head = weight.shape[-1] // (3 * heads) if weight and weight.shape else None
+        elif node.input(1):
+            head = self._head_size(node.input(1), shared) or self._head_size(node.input(0), heads)
+        else:
+            head = self._head_size(node.input(0), heads + 2 * shared)
+        found = {-1: -(-head * node.attribute("kv_cache_bit_width", 8) // 8)} if head else {}
+        if node.facts.paged:
+            return found | {-3: PAGE_TOKENS, -2: shared}
+        window = node.attribute("local_window_size", 0) if node.attribute("sliding_window_cache") else 0
+        return found | ({-2: window} if window > 0 else {}) | ({-3: shared} if shared > 1 and rank > 3 else {})
+
+    def _head_size(self, value: Value | None, heads: int) -> int | None:
+        if value is None:
+            return None
+        shape = self._shapes.inferred(value)
+        if shape and len(shape) > 3:
+            return shape[-1]
+        channels = self._channels.get(value)
+        width = (shape and shape[-1]) or (channels and channels.axis == -1 and channels.size)
+        return width // heads if width else None
+
+    @cached_property
+    def _channels(self) -> dict[Value, Channels]:
+        return find_channels(self.graph, self._shapes)
+
+    @cached_property
+    def _axes(self) -> dict[str, list[Axis | None]]:
+        """For each axis of each value, the input's axis that it is."""
+        feeds, found = {feed.name: feed for feed in self.graph.inputs}, {}
+        for name, declared in infer_types(_Symbolic(self.graph).build()).items():
+            symbols = (dim.dim_param.removeprefix(_SYMBOL).partition(":") for dim in declared.tensor_type.shape.dim)
+            found[name] = [(feeds[feed], int(axis)) if feed in feeds else None for axis, _, feed in symbols]
+        return found
+
+    @cached_property
+    def sizes(self) -> dict[Axis, int]:
+        """The free axes that reach a layer or a norm as its channels, or meet a stored tensor, with the size there."""
+        found: dict[Axis, int] = {}
+        for node in self.graph.nodes:
+            for value in walks.activations(node)[:1]:
+                axes = self._axes.get(value.name, [])
+                for at, size in self._wanted(node, len(axes)) if any(axes) else ():
+                    if -len(axes) <= at < len(axes) and (axis := axes[at]):
+                        found.setdefault(axis, size)
+        return found
+
+    @cached_property
+    def sliding(self) -> set[Axis]:
+        """The free axes that a window slides along, which are time or space and no batch."""
+        read = (value for node in self.graph.nodes if _kernel(node) for value in node.inputs[:1] if value)
+        return {axis for value in read for axis in self._axes.get(value.name, [])[2:] if axis}
+
+    def _wanted(self, node: Node, rank: int) -> Iterator[tuple[int, int]]:
+        stored = [(slot, value) for slot, value in enumerate(node.inputs) if value and value.static and value.bulk]
+        for slot, value in stored:
+            role, shape = node.facts.role(slot), self._shapes.nominal(value)
+            if value in self._shapes.guessed:  # It is cut to fit the input.
+                continue
+            seen = layout(node, slot, shape, self._shapes) if role is Role.WEIGHT and slot == 1 else None
+            if seen and (kernel := _kernel(node)):
+                yield 1, seen.fans.fan_in // math.prod(kernel) * node.attribute("group", 1)
+            elif seen and not node.attribute("transA"):
+                yield -1, seen.fans.fan_in
+            elif role is Role.SCALE and node.has(Trait.SCALES_CHANNELS):
+                yield 1, value.bulk
+            elif role in (Role.SCALE, Role.ADDEND, Role.FACTOR, Role.SLOPE) and not node.has(Trait.CHANNELS_FIRST):
+                yield from ((at - len(shape), size) for at, size in enumerate(shape) if size > 1)
+
+    def sizes_to_try(self, usual: int) -> list[int]:
+        """Sizes that every stride and each window divides, that a dense head fits, and that outlast every kernel."""
+        reaches, exact = self._reaches()
+        stride = round(max(reach.stride for reach in reaches))
+        least = max(usual, *(reach.size_for(2) for reach in reaches))
+        units = [stride * window for window in (1, *self._windows())]
+        return list(dict.fromkeys([*exact, *(-(-least // unit) * unit for unit in units)]))
+
+    def _reaches(self) -> tuple[list[Reach], list[int]]:
+        """Also return the sizes at which flattened feature maps fit the dense layers that read them."""
+        reach: dict[Value | None, tuple[Reach, int, int]] = {}  # with the last convolution's channels and rank
+        exact = []
+        for node in self.graph.nodes:
+            given = [reach[value] for value in walks.activations(node) if value in reach]
+            before, channels, rank = max(given, default=(Reach(), 0, 0))
+            weight = origin(node.input(1)) if node.facts.role(1) in DRAWN else None
+            seen = layout(node, 1, weight.shape, self._shapes) if weight else None
+            if kernel := _kernel(node):
+                before, channels, rank = _slid(before, node, kernel), seen.outputs if seen else channels, len(kernel)
+            elif seen and channels and node.facts.layout == "matmul":
+                cells, rest = divmod(seen.fans.fan_in, channels)
+                side = round(cells ** (1 / rank))
+                exact += [before.size_for(side)] * (cells > 1 and not rest and side**rank == cells)
+                channels = 0
+            reach |= dict.fromkeys(node.outputs, (before, channels, rank))
+        return [Reach(), *(found for found, _, _ in reach.values())], exact
+
+    def _windows(self) -> list[int]:
+        """The small integers that sizes are divided by."""
+        divisors = (origin(node.input(1)) for node in self.graph.nodes if node.has(Trait.DIVIDES) and node.output)
+        found = {stored.constant() for stored in divisors if stored and stored.size == 1 and not stored.is_float}
+        windows = sorted((int(size) for size in found if size and 2 < size <= MAX_WINDOW), reverse=True)
+        return windows[:MAX_WINDOWS]
+
+
+def _kernel(node: Node) -> list[int]:
+    """The window of a convolution or a pooling that shrinks its input."""
+    if node.facts.layout == "conv" and (weight := origin(node.input(1))):
+        return list(weight.shape[2:])
+    return (
+        list(node.attribute("kernel_shape", ())) if node.facts.kind is Kind.POOL or node.facts.layout == "conv" else []
+    )
+
+
+def _slid(before: Reach, node: Node, kernel: list[int]) -> Reach:
+    """Along the last axis."""
+    pads, dilation = node.attribute("pads") or [0, 0], (node.attribute("dilations") or [1])[-1]
+    lost = (kernel[-1] - 1) * dilation - pads[-1] - pads[len(pads) // 2 - 1]
+    lost = 0 if node.attribute("auto_pad", b"").startswith(b"SAME") else max(lost, 0)
+    return Reach(before.stride * (node.attribute("strides") or [1])[-1], before.span + before.stride * lost)

@@ -1,0 +1,1 @@
+"""Look inside a run. `observe.py` is the way in."""
