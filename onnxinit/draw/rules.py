@@ -54,7 +54,9 @@ class Rule:
     scheme: Scheme | None = None
 
     def fans(self, fans: Fans) -> tuple[float, float]:
-        return fans[:2] if self.fan_rule == "shape" else fans[3:]
+        if self.fan_rule == "shape":
+            return fans.fan_in, fans.fan_out
+        return fans.connected_in, fans.connected_out
 
     def std(self, fans: Fans, slope: float = 0) -> float:
         fan_in, fan_out = self.fans(fans)

@@ -1,6 +1,8 @@
-"""What surrounds a use: the layer before it, the softmax after it, the rectifier that a layer feeds."""
+"""Walk the graph, to find what surrounds a node: the layer before it, or the softmax or the rectifier after it."""
 
-from collections.abc import Callable, Container, Iterator
+import math
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from typing import TypeVar
 
 from onnxinit.graph.nodes import Node, Value, moved_from, origin, readers
 from onnxinit.graph.stored import Stored
@@ -8,6 +10,35 @@ from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
 
 MAX_STEPS = 8  # how far a neighbour can be
 MAX_NEIGHBOURS = 32  # keeps a search short where one value has thousands of readers
+MAX_SEARCHED = 1000  # for a search that each layer makes over its whole block, so that the time stays linear
+Item = TypeVar("Item", bound=Hashable)
+
+
+def walk(
+    first: Iterable[Item],
+    step: Callable[[Item], Iterable[Item]],
+    max_steps: float = math.inf,
+    max_items: float = math.inf,
+) -> Iterator[Item]:
+    """Yield the first items, then those that `step` leads to from them, and so on: breadth first, and each once.
+
+    Every search of the graph is this walk. The first items count as one step.
+    """
+    seen: set[Item] = set()
+    reached, steps = first, 1
+    while True:
+        frontier = []
+        for item in reached:
+            if item not in seen:
+                if len(seen) >= max_items:
+                    return
+                seen.add(item)
+                frontier.append(item)
+                yield item
+        if not frontier or steps >= max_steps:
+            return
+        reached = [following for item in frontier for following in step(item)]
+        steps += 1
 
 
 def has_weight(node: Node) -> bool:
@@ -29,13 +60,17 @@ def maker(value: Value) -> Node | None:
 
 def upstream(node: Node) -> Iterator[Node]:
     """Yield the nodes before this one, for as long as each only scales or shifts one activation."""
-    for _ in range(MAX_STEPS):
-        given = activations(node)
-        if len(given) != 1 or not (before := maker(given[0])):
-            return
-        yield (node := before)
-        if not is_affine(node):
-            return
+
+    def step(later: Node) -> list[Node]:
+        return _only_maker(later) if is_affine(later) else []
+
+    return walk(_only_maker(node), step, MAX_STEPS)
+
+
+def _only_maker(node: Node) -> list[Node]:
+    given = activations(node)
+    before = maker(given[0]) if len(given) == 1 else None
+    return [before] if before else []
 
 
 def moves(node: Node) -> bool:
@@ -91,13 +126,25 @@ def names_classes(node: Node) -> bool:
 
 def downstream(value: Value | None, through: Callable[[Node], bool]) -> Iterator[Node]:
     """Yield the nearest readers of a value, nearest first, looking past those that `through` accepts."""
-    frontier, seen = [value], set[Node]()
-    for _ in range(MAX_STEPS):
-        found = [node for value in frontier for node, _ in readers(value, MAX_NEIGHBOURS) if node not in seen]
-        found = found[: MAX_NEIGHBOURS - len(seen)]
-        seen.update(found)
-        yield from found
-        frontier = [node.output for node in found if through(node)]
+
+    def step(node: Node) -> list[Node]:
+        return _reading_nodes(node.output) if through(node) else []
+
+    return walk(_reading_nodes(value), step, MAX_STEPS, MAX_NEIGHBOURS)
+
+
+def _reading_nodes(value: Value | None) -> list[Node]:
+    return [node for node, _ in readers(value, MAX_NEIGHBOURS)]
+
+
+def only_readers(value: Value | None) -> Iterator[tuple[Node, int]]:
+    """Yield a value's only reader, then the only reader of that one's output, and so on, each with its input."""
+
+    def only_reader(read: Value | None) -> list[tuple[Node, int]]:
+        found = readers(read)
+        return found if len(found) == 1 else []
+
+    return walk(only_reader(value), lambda edge: only_reader(edge[0].output), MAX_STEPS)
 
 
 def feeds_softmax(node: Node) -> bool:
@@ -166,10 +213,12 @@ def slope_sign(product: Node) -> int | None:
 
 def last_of(nodes: list[Node], layers: Container[Node]) -> list[Node]:
     """The layers whose values reach no other of them."""
-    reaching, last = set[Value | None](), []
+    reaching: set[Value | None] = set()
+    last = []
     for node in reversed(nodes):
         reaches = not reaching.isdisjoint(filter(None, node.outputs))
-        last += [node] * (node in layers and not reaches)
+        if node in layers and not reaches:
+            last.append(node)
         if reaches or node in layers:
             reaching.update(each for slot, each in enumerate(node.inputs) if node.facts.role(slot) is not Role.SHAPE)
     return last[::-1]

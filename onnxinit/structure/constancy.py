@@ -17,7 +17,7 @@ from onnxinit.constants.leftover import count_leftover
 from onnxinit.constants.rebuild import are_round, rebuild, without_broadcast
 from onnxinit.constants.round_numbers import ALONE, FEW, SINGLE_EPS, Precision, distinct
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph, Holding
+from onnxinit.graph.nodes import Graph, Holding, Node, Value, readers
 from onnxinit.graph.stored import Array, Stored
 from onnxinit.ops.facts import Role
 from onnxinit.results import Evidence
@@ -113,15 +113,17 @@ class Constancy:
 
     def roles(self, stored: Stored) -> set[Role]:
         """The roles in which nodes read it, directly or after rearranging it."""
-        reached, roles = [*self._holdings[stored].values], set[Role]()
-        for value in reached:
-            for node, slot in value.readers if len(reached) < walks.MAX_NEIGHBOURS else ():
-                role = node.facts.role(slot)
-                if role is Role.DATA and walks.moves(node) and node.output and node.output.static:
-                    reached.append(node.output)
-                elif role is not Role.SHAPE:
-                    roles.add(role)
-        return roles
+
+        def rearranges(node: Node, slot: int) -> bool:
+            is_moved = node.facts.role(slot) is Role.DATA and walks.moves(node)
+            return is_moved and node.output is not None and node.output.static
+
+        def step(value: Value) -> list[Value]:
+            return [node.output for node, slot in value.readers if node.output and rearranges(node, slot)]
+
+        values = walks.walk(self._holdings[stored].values, step)
+        edges = (edge for value in values for edge in readers(value))
+        return {node.facts.role(slot) for node, slot in edges if not rearranges(node, slot)}
 
     def is_labels(self, stored: Stored) -> bool:
         _, values, owners = self._holdings[stored]

@@ -6,6 +6,7 @@ the u of a spectral norm's w / (u w v).
 
 from collections.abc import Container
 
+from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value, scalar
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Kind, Role, Trait
@@ -20,11 +21,11 @@ class NotHomogeneousError(Exception):
 
 def parts_of(weight: Value) -> list[Stored]:
     """The stored tensors that its values come from, nearest first."""
-    reached = [weight]
-    for value in reached:
-        if value.producer and not value.stored and len(reached) < MAX_NODES:
-            reached += [each for each in _read(value.producer) if each not in reached]
-    return [value.stored for value in reached if value.stored]
+
+    def step(value: Value) -> list[Value]:
+        return _read(value.producer) if value.producer and not value.stored else []
+
+    return [value.stored for value in walks.walk([weight], step, max_items=MAX_NODES) if value.stored]
 
 
 def degree(weight: Value, scaled: Container[Stored], zero: Container[Stored]) -> float | None:

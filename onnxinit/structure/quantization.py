@@ -17,7 +17,6 @@ from onnxinit.storage.tensors import dtype_of
 from onnxinit.structure.packing import Packing, packing
 
 Edge = tuple[Node, int]
-_MAX_STEPS = 6  # from an integer product to the Mul that scales it
 
 
 @dataclass(eq=False)
@@ -128,16 +127,8 @@ class Quantization:
 
     def _origins(self, value: Value) -> list[Value]:
         if value not in self._made_at:
-            found, pending, seen = [], [value], {value}
-            for top in pending:
-                node = top.producer
-                if node and not top.stored and not node.facts.as_float and _keeps_quantized(node):
-                    fresh = [given for given in node.operands() or node.inputs[:1] if given and given not in seen]
-                    seen.update(fresh)
-                    pending += fresh
-                else:
-                    found.append(top)
-            self._made_at[value] = found
+            earlier = walks.walk([value], _passed_on_from)
+            self._made_at[value] = [each for each in earlier if not _is_passed_on(each)]
         return self._made_at[value]
 
     def _at(self, value: Value) -> Quantized:
@@ -177,20 +168,19 @@ class Quantization:
 
     def _follow(self, start: Node, quantized: Quantized, activation: Quantized | None) -> None:
         """Find the scale that a later Mul applies after a Cast or an integer product, and any Sub before it."""
-        value, applied, shifts, scaled = start.output, list[Edge](), list[Edge](), False
-        for _ in range(_MAX_STEPS):
-            following = readers(value)
-            if len(following) != 1 or not value:
-                break
-            node, index = following[0]
+        applied: list[Edge] = []
+        shifts: list[Edge] = []
+        scaled = False
+        for node, index in walks.only_readers(start.output):
             if (_is_product(node) or node.has(Trait.DEQUANTIZES)) and len(node.inputs) > 1:
                 applied += _stored_factors(node, 1 - min(index, 1))
-                self.real_output[start], scaled = node.output or value, True
+                scaled = True
+                if node.output:
+                    self.real_output[start] = node.output
             elif node.has(Trait.SUBTRACTS) and start.has(Trait.CASTS) and index == 0 and not applied:
                 shifts += _stored_factors(node, 1)
             elif scaled or not (node.facts.kind is Kind.MOVE or (node.has(Trait.ADDS) and walks.is_affine(node))):
                 break
-            value = node.output
         known = activation.scales if activation else []
         own = [edge for edge in applied if origin(edge[0].inputs[edge[1]]) not in known]
         if not own:
@@ -247,7 +237,8 @@ def _attach(quantized: Quantized, node: Node, scale: int | None, zero_point: int
         if index is not None and (value := node.input(index)):
             if stored := origin(value):
                 quantized.edges.append((node, index))
-                found += [stored] * (stored not in found)
+                if stored not in found:
+                    found.append(stored)
             else:
                 quantized.edges += _stored_factors(node, index)
                 quantized.computed_scale |= found is quantized.scales
@@ -266,8 +257,19 @@ def _is_product(node: Node) -> bool:
     return node.has(Trait.MULTIPLIES) and not node.facts.as_float
 
 
-def _keeps_quantized(node: Node) -> bool:
+def _is_passed_on(value: Value) -> bool:
+    """Whether the node that makes it works on quantized values as they are."""
+    node = value.producer
+    if not node or value.stored or node.facts.as_float:
+        return False
     return node.has(Trait.KEEPS_QUANTIZED) or node.facts.kind is Kind.MOVE
+
+
+def _passed_on_from(value: Value) -> list[Value]:
+    node = value.producer
+    if not node or not _is_passed_on(value):
+        return []
+    return [given for given in node.operands() or node.inputs[:1] if given]
 
 
 def _is_narrow(stored: Stored) -> bool:

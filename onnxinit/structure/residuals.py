@@ -6,11 +6,9 @@ from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph, Node, Value
 from onnxinit.ops.facts import Trait
 
-MAX_BRANCH_NODES = 1000  # searched for the place where a branch leaves its shortcut
 
-
-def branch_ends(graph: Graph, carriers: Container[Node]) -> set[Node]:
-    """Return the last of the carriers, the nodes with a weight or a scale of their own, in each residual branch.
+def branch_ends(graph: Graph, scaling: Container[Node]) -> set[Node]:
+    """Return the last node of each residual branch that is in `scaling`: has a weight or a scale of its own.
 
     A sum is residual if one operand passes through more layers than the other since they parted.
     """
@@ -23,8 +21,9 @@ def branch_ends(graph: Graph, carriers: Container[Node]) -> set[Node]:
         if len(given) == 2 and _is_sum(node):
             shortcut, branch = sorted(given, key=lambda value: depth.get(value, 0))
             for skip, deep in ((shortcut, branch), (branch, shortcut)):  # In `x + a(x) + b(x)`, b is no deeper.
-                deeper = depth.get(deep, 0) > depth.get(skip, 0) or _is_sum(walks.maker(skip))
-                if deeper and (end := _last_carrier(deep, carriers)) and _descends(deep, _shortcut_values(skip), depth):
+                is_deeper = depth.get(deep, 0) > depth.get(skip, 0) or _is_sum(walks.maker(skip))
+                end = _last_scaling_node(deep, scaling) if is_deeper else None
+                if end and _descends(deep, _shortcut_values(skip), depth):
                     ends.add(end)
                     break
     return ends
@@ -34,42 +33,50 @@ def _is_sum(node: Node | None) -> bool:
     return node is not None and node.has(Trait.ADDS)
 
 
-def _last_carrier(value: Value, carriers: Container[Node]) -> Node | None:
-    """Walk back through what keeps a zero zero: biases, rearrangements, rectifiers and gates."""
-    for _ in range(2 * walks.MAX_STEPS):
-        node = value.producer
+def _last_scaling_node(value: Value, scaling: Container[Node]) -> Node | None:
+    for earlier in walks.walk([value], _zero_comes_from, max_items=walks.MAX_SEARCHED):
+        node = earlier.producer
         if not node or node.has(Trait.RESAMPLES):  # That is a feature pyramid's sum.
             return None
-        if node in carriers:
+        if node in scaling:
             return node
-        given = walks.activations(node)
-        if node.has(Trait.MULTIPLIES) and len(given) == 2:
-            given = [each for each in given if not (made := walks.maker(each)) or not made.has(Trait.GATES)][:1]
-        if len(given) != 1 or not (walks.moves(node) or node.has(Trait.AFFINE, Trait.KEEPS_ZERO)):
-            return None
-        value = given[0]
     return None
+
+
+def _zero_comes_from(value: Value) -> list[Value]:
+    """Step back through what keeps a zero zero: biases, rearrangements, rectifiers and gates."""
+    node = value.producer
+    if not node or not (walks.moves(node) or node.has(Trait.AFFINE, Trait.KEEPS_ZERO)):
+        return []
+    given = walks.activations(node)
+    if node.has(Trait.MULTIPLIES) and len(given) == 2:
+        return [each for each in given if not _is_gate(each)][:1]
+    return given if len(given) == 1 else []
+
+
+def _is_gate(value: Value) -> bool:
+    node = walks.maker(value)
+    return node is not None and node.has(Trait.GATES)
 
 
 def _shortcut_values(shortcut: Value) -> set[Value]:
     """The shortcut's own values, back through at most one projection."""
-    found, pending = {shortcut}, [(shortcut, 0, 0)]
-    for value, layers, steps in pending:
-        if (node := value.producer) and steps < walks.MAX_STEPS and layers + walks.has_weight(node) <= 1:
-            earlier = walks.activations(node)
-            pending += [(each, layers + walks.has_weight(node), steps + 1) for each in earlier if each not in found]
-            found.update(earlier)
-    return found
+
+    def step(reached: tuple[Value, int]) -> list[tuple[Value, int]]:
+        value, projections = reached
+        if not value.producer:
+            return []
+        projections += walks.has_weight(value.producer)
+        return [(each, projections) for each in walks.activations(value.producer)] if projections <= 1 else []
+
+    return {shortcut, *(value for value, _ in walks.walk(step((shortcut, 0)), step, walks.MAX_STEPS))}
 
 
 def _descends(branch: Value, starts: set[Value], depth: dict[Value, int]) -> bool:
+    """Whether the branch comes from one of these values."""
     floor = min(depth.get(value, 0) for value in starts)
-    seen, pending = {branch}, [branch]
-    for value in pending:
-        if value in starts:
-            return value is not branch
-        if value.producer and depth.get(value, 0) >= floor and len(pending) < MAX_BRANCH_NODES:
-            earlier = [each for each in walks.activations(value.producer) if each not in seen]
-            seen.update(earlier)
-            pending += earlier
-    return False
+
+    def step(value: Value) -> list[Value]:
+        return walks.activations(value.producer) if value.producer and depth.get(value, 0) >= floor else []
+
+    return branch not in starts and not starts.isdisjoint(walks.walk([branch], step, max_items=walks.MAX_SEARCHED))
