@@ -18,18 +18,20 @@ import onnxruntime
 
 import onnxinit
 from onnxinit.graph.index import index
+from onnxinit.options import RunOptions
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import given
+from onnxinit.runtime.inputs.user import read_user_inputs
 from onnxinit.storage.load import load
+from onnxinit.structure.context import Context
 from onnxinit.structure.quantization import Quantization, is_one_sided
 
 MIN_OUTPUTS = 64
 
 
 def fresh_input(path, shapes):
-    graph = index(load(path))
-    maker = InputMaker(graph, given(graph, None, shapes))
-    return maker.feeds(next(maker.guesses(seed=7)))
+    context = Context(load(path))
+    maker = InputMaker(context, read_user_inputs(context.graph, RunOptions(input_shapes=shapes)))
+    return maker.make(next(maker.guesses(seed=7)))
 
 
 def calibrated_range(source, output):

@@ -89,12 +89,11 @@ def score(first, second):
 
 def audit(fresh, source):
     """The audit alone, which `verify` would follow with a run."""
-    from onnxinit.graph.index import index
     from onnxinit.pipeline.verify import audit_of
     from onnxinit.storage.load import load
-    from onnxinit.verdicts.findings import Analysis
+    from onnxinit.structure.context import Context
 
-    return audit_of(index(load(fresh)), Analysis(load(source)))
+    return audit_of(Context(load(fresh)), Context(load(source)))
 
 
 def twins(folder):

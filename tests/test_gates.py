@@ -14,8 +14,7 @@ import onnxinit
 from onnxinit import OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.pipeline import deliver
-from onnxinit.runtime import child, devices, session
-from onnxinit.runtime import limits as budgets
+from onnxinit.runtime import child, devices, limits, session
 from onnxinit.storage.load import load
 
 DECODER = """(float[1,4] x) => (float[1,4] y) { [decode] y = Loop("", go, x) <body = b (int64 i, bool c, float[1,4] h)
@@ -78,7 +77,7 @@ def test_an_output_that_fails_where_its_source_works_is_not_written(tmp_path, mo
 
 
 def test_a_loop_that_fresh_weights_never_stop_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(budgets, "LOOP_SECONDS", 0.5)
+    monkeypatch.setattr(limits, "LOOP_SECONDS", 0.5)
     with pytest.raises(OnnxInitError, match="source runs but the model does not: its Loop 'decode' does not stop"):
         onnxinit.reinit(decoder(), tmp_path / "m.onnx")
     assert not files(tmp_path)
@@ -92,7 +91,7 @@ def test_a_guess_at_the_inputs_may_not_cost_gigabytes(monkeypatch):
     """Its first input is too small for it, and each later one takes the fourth power of its size."""
     text = """(float[N] x) => (float y) { g = Gather(x, far)  n = Shape(x)  s = Concat<axis=0>(n, n, n, n, k)
         e = Expand(g, s)  y = ReduceSum<keepdims=0>(e) }"""
-    monkeypatch.setattr(budgets, "RETRY_BYTES", 200 << 20)
+    monkeypatch.setattr(limits, "RETRY_BYTES", 200 << 20)
     monkeypatch.setattr(child, "PATIENT_SECONDS", 0)
     monkeypatch.setattr(child, "POLL_SECONDS", 0.002)
     model = build(text, far=40, k=[16])
@@ -121,7 +120,7 @@ def test_verify_optimizes_and_a_rewrite_does_not_unless_memory_is_short(monkeypa
         return set(lights)
 
     assert (used(onnxinit.verify), used(onnxinit.reinit)) == ({False}, {True})
-    monkeypatch.setattr(budgets.Budgets, "fits_twice", False)
+    monkeypatch.setattr(limits.Budgets, "fits_twice", False)
     assert used(onnxinit.verify) == {True}
 
 
@@ -248,9 +247,9 @@ def test_the_budgets_are_the_documented_ones(count, is_retry, seconds):
     model = build(text, w=(1000, 250), b=(4,), stop=(4,), go=np.bool_(True), zero=0.0, one=1.0, count=count or 0)
     graph = index(load(model))
     for device, extra in ((devices.CPU, 0.2), (devices.Device("webgpu"), 120.2)):
-        limits = budgets.Budgets(graph.model, device)
-        found = limits.running(is_retry, bool(budgets.open_loops(graph)))
-        assert (limits.opening.seconds, found.seconds) == pytest.approx((600 + extra, seconds + extra))
+        own = limits.Budgets(graph.model, device)
+        found = own.running(is_retry, bool(limits.open_loops(graph)))
+        assert (own.opening.seconds, found.seconds) == pytest.approx((600 + extra, seconds + extra))
         assert found.memory_bytes == ((768 << 20) + 3e6 if is_retry else np.inf)
 
 

@@ -5,10 +5,10 @@ import pytest
 from helpers import build
 
 import onnxinit
-from onnxinit.graph.index import index
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.user import UserInputs
 from onnxinit.storage.load import load
+from onnxinit.structure.context import Context
 
 
 def attention(attributes, inputs, width):
@@ -51,8 +51,8 @@ def test_it_runs_with_no_flag(name):
 
 
 def first_feeds(model):
-    maker = InputMaker(index(load(model)), UserInputs({}, {}))
-    return maker.feeds(next(maker.guesses()))
+    maker = InputMaker(Context(load(model)), UserInputs())
+    return maker.make(next(maker.guesses()))
 
 
 def test_a_search_may_go_past_its_prompt():

@@ -11,10 +11,9 @@ from helpers import arrays, build, noise
 from onnx import helper, numpy_helper
 
 import onnxinit
-from onnxinit.graph.index import index
 from onnxinit.pipeline.verify import audit_of
 from onnxinit.storage.load import load
-from onnxinit.verdicts.findings import Analysis
+from onnxinit.structure.context import Context
 
 FEW = 8
 MAX_VALUES = 1 << 15  # The larger formulas are of the same kinds, and only slower.
@@ -67,7 +66,7 @@ def mix(formula, how, share, random):
 
 
 def survivors(model, source):
-    return [each.name for each in audit_of(index(load(model)), Analysis(load(source))).survivors]
+    return [each.name for each in audit_of(Context(load(model)), Context(load(source))).survivors]
 
 
 def with_table(model, table):
@@ -141,7 +140,7 @@ def test_one_learned_row_late_in_a_long_rotary_cache_is_seen():
 def test_a_formula_that_leaves_a_few_numbers_stays_on_a_record_and_the_audit_counts_them(name):
     source = recorded(tables.LEAVE_A_FEW[name].astype("f"), "code")
     result = onnxinit.reinit(source, verify=False)
-    audit = audit_of(index(load(result.model)), Analysis(load(source)))
+    audit = audit_of(Context(load(result.model)), Context(load(source)))
     assert result.tensors[1].action == "kept" and not audit.survivors
     assert audit.unexplained == result.tensors[1].unproven <= FEW + 1
 

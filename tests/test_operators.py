@@ -17,7 +17,7 @@ from onnxinit.ops.table import OPERATORS
 LATEST = sorted(runtime.get_all_operator_schema(), key=lambda schema: schema.since_version)
 SCHEMAS = {(schema.domain, schema.name): schema for schema in (*LATEST, *onnx.defs.get_all_schemas())}
 NAMES = {name for _, name in (*SCHEMAS, *OPERATORS)}
-MAKERS = {"op", "reduced", "per_channel", "make_node"}  # the calls that make a node from an operator's name
+MAKERS = {"op", "pointwise", "reduce", "per_channel", "make_node"}  # the calls that make a node from an operator's name
 
 
 @pytest.mark.parametrize("key", [key for key in OPERATORS if key[0] not in vendors.ROWS], ids=".".join)
@@ -41,7 +41,7 @@ def made_here(tree):
     """The constants that only say which node to make."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Call):
-            if getattr(node.func, "attr", None) in MAKERS:
+            if getattr(node.func, "attr", getattr(node.func, "id", None)) in MAKERS:
                 yield from (part for argument in node.args[:2] for part in choices(argument))
             yield from (keyword.value for keyword in node.keywords if keyword.arg == "op_type")
         elif isinstance(node, ast.Assign) and getattr(node.targets[0], "attr", None) == "op_type":

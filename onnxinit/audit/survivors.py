@@ -15,7 +15,7 @@ from onnxinit.ops.facts import Role
 from onnxinit.results import Survivor
 from onnxinit.storage import recipe
 from onnxinit.structure.constancy import LABELS, Constancy
-from onnxinit.structure.quantization import Quantization
+from onnxinit.structure.context import Context
 
 INDEX_BITS = 32  # Narrower integers are quantized values.
 
@@ -26,14 +26,15 @@ class Search:
     It reads no exporter's record. `learned` adds what would pass for a formula or a few numbers, and excuses nothing.
     """
 
-    def __init__(self, source: Graph, learned: Container[Stored]) -> None:
-        self._source, self._quantization = source, Quantization(source)
-        self._constancy = Constancy(source, self._quantization)
+    def __init__(self, source: Context, learned: Container[Stored]) -> None:
+        self._source = source.graph
+        self._quantization = source.quantization
+        self._constancy = Constancy(source.graph, self._quantization)
         # In a stand-in, a norm's scales and a layer's biases follow from the channels' statistics, as its source's do.
         self.disclosed: dict[Stored, None] = {}
         self.wanted: list[Stored] = []
         self._excused: dict[Stored, int] = {}  # with how many numbers each leaves unexplained
-        for stored, _, owners in source.holdings:
+        for stored, _, owners in source.graph.holdings:
             if not stored.size or stored.absent:
                 continue
             is_opaque = any(node.facts.attributes.get(name) is Role.OPAQUE for node, name in owners)
@@ -61,8 +62,9 @@ class Search:
         found = {stored for stored, _ in find_copies(list(self._excused), _with_values(subject))}
         return sum(self._excused[stored] for stored in found)
 
-    def survivors(self, subject: Graph, in_files: Sequence[Survivor] | None = None) -> list[Survivor]:
+    def survivors(self, context: Context, in_files: Sequence[Survivor] | None = None) -> list[Survivor]:
         """`in_files` is what has been found among the bytes of the model's files, if those were searched already."""
+        subject = context.graph
         where: dict[Stored, str] = {}
         if in_files is None:
             needles = Needles[Stored]()
@@ -73,14 +75,14 @@ class Search:
         else:
             places = {each.name: each.found_in for each in in_files}
             where = {stored: places[stored.name] for stored in self.wanted if stored.name in places}
-        quantization = Quantization(subject)
+        quantization = context.quantization
         constancy = Constancy(subject, quantization)
         # A start of ones or zeros is what values near it round to, and no copy of them.
         others = [other for other in _with_values(subject) if other.size <= FEW or other.constant() not in (0, 1)]
         for stored, other in find_copies(self._missing(where), others):
             where[stored] = f"the tensor {other.name}"
-        quantized_inputs = self._quantization.of_tensor | quantization.of_tensor
-        packing = {stored: quantized.per_value for stored, quantized in quantized_inputs.items() if stored.shape}
+        of_tensor = self._quantization.of_tensor | quantization.of_tensor
+        packing = {stored: quantized.per_value for stored, quantized in of_tensor.items() if stored.shape}
         is_stand_in = bool((recipe.recall(subject.model.proto, recipe.REINIT) or {}).get("like_source"))
         for stored, other in find_derived(self._missing(where), others, packing):
             # A table that training started from a formula still correlates with that formula.
@@ -106,7 +108,7 @@ def _with_values(graph: Graph) -> list[Stored]:
 
 
 def _is_blank(stored: Stored) -> bool:
-    """One plain value throughout tells nothing, and nor do one code without its scale and a count from 0."""
+    """One plain value throughout tells nothing, and nor do one quantized value without its scale and a count from 0."""
     if stored.dtype.kind == "i" and stored.bits >= INDEX_BITS and stored.size <= FEW:
         return not stored.read().any() or np.array_equal(stored.read(), np.arange(stored.size))
     if stored.constant() is None:

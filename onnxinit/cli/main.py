@@ -14,6 +14,17 @@ import click
 import onnxinit
 from onnxinit.cli import interrupts, options, sections, streams
 from onnxinit.errors import OnnxInitError
+from onnxinit.options import (
+    CheckOptions,
+    ChoiceOptions,
+    DrawOptions,
+    FileOptions,
+    RetrainingOptions,
+    RuleOptions,
+    RunOptions,
+    SlopeOptions,
+    WriteOptions,
+)
 
 FAILED, UNVERIFIED = 1, 3
 SETTINGS = {
@@ -70,27 +81,15 @@ def main() -> None:
 
 @main.command()
 @options.models
-@options.rule
-@click.option("--seed", type=int, default=0, show_default=True, metavar="N", help="The same seed gives the same file.")
-@options.flag("--calibrate", help="Scale each layer so that its output has RMS 1.")
-@options.flag("--zero-residual", help="Start each residual branch at zero.")
-@click.option(
-    "--jitter", type=float, default=0, metavar="STD", help="Draw biases and norms around their neutral values."
-)
-@options.flag("--like-source", help="Give each layer its source's statistics, channel by channel. It discloses those.")
-@options.flag("--compressible", help="Repeat a short random block through each tensor, so that the file zips small.")
-@options.flag("--prelu", help="Also swap Relu for PRelu.")
-@options.slope
-@options.channel_shared
-@options.flag("--batchnorm", help="Put back each BatchNormalization that was folded into a convolution.")
-@click.option("--classes", type=int, metavar="N", help="Give the last layer N outputs.")
-@click.option("--forget-bias", type=float, metavar="X", help="Set the bias of each LSTM's forget gates.")
-@options.tensors
-@click.option("--scrub/--no-scrub", default=True, help="Remove the author's paths and source lines.  [default: scrub]")
-@options.anonymize
-@options.running
-@options.writing
-@options.external_data
+@options.of(RuleOptions)
+@options.of(DrawOptions)
+@options.of(SlopeOptions)
+@options.of(RetrainingOptions)
+@options.of(ChoiceOptions)
+@options.of(RunOptions)
+@options.output
+@options.of(WriteOptions)
+@options.of(FileOptions)
 @options.printing
 def reinit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     """Give every learned tensor a fresh value.
@@ -108,12 +107,15 @@ def reinit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
 
 @main.command()
 @options.model
-@click.option("--slope", type=float, metavar="A", help="PRelu's slope.  [default: 0 if trained, 0.25 if fresh]")
-@options.channel_shared
-@options.choice
-@options.running
-@options.writing
-@options.external_data
+@options.option(
+    "--slope", section="Slopes", type=float, metavar="A", help="PRelu's slope.  [default: 0 if trained, 0.25 if fresh]"
+)
+@options.of(SlopeOptions, "channel_shared")
+@options.of(ChoiceOptions, "only", "keep", "op_types")
+@options.of(RunOptions)
+@options.output
+@options.of(WriteOptions)
+@options.of(FileOptions, "external_data")
 @options.printing
 def relu_to_prelu(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     """Swap Relu for PRelu; the weights stay.
@@ -128,11 +130,18 @@ def relu_to_prelu(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -
 
 @main.command()
 @options.models
-@options.tensors
-@options.anonymize
-@click.option("--weights", type=options.PATH, metavar="FILE.safetensors", help="Save what is removed, for refit.")
-@options.running
-@options.writing
+@options.of(ChoiceOptions)
+@options.of(FileOptions, "anonymize")
+@options.option(
+    "--weights",
+    section="Retraining",
+    type=options.PATH,
+    metavar="FILE.safetensors",
+    help="Save what is removed, for refit.",
+)
+@options.of(RunOptions)
+@options.output
+@options.of(WriteOptions)
 @options.printing
 def strip(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     """Remove every learned value; reinit fills it again.
@@ -147,19 +156,23 @@ def strip(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
 
 @main.command()
 @options.model
-@click.option(
+@options.option(
     "--from",
     "weights",
+    section="Retraining",
     type=options.PATH,
     required=True,
     multiple=True,
     metavar="FILE",
     help=".safetensors, its shards' index, .npz or .onnx. May be repeated.",
 )
-@options.flag("--partial", help="Write the result even if some values stay random.")
-@options.running
-@options.writing
-@options.external_data
+@options.option(
+    "--partial", section="Retraining", is_flag=True, help="Write the result even if some values stay random."
+)
+@options.of(RunOptions)
+@options.output
+@options.of(WriteOptions)
+@options.of(FileOptions, "external_data")
 @options.printing
 def refit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     """Put trained values back in, by name.
@@ -175,9 +188,9 @@ def refit(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
 
 @main.command()
 @options.models
-@options.rule
-@options.slope
-@options.tensors
+@options.of(RuleOptions)
+@options.of(SlopeOptions, "slope")
+@options.of(ChoiceOptions)
 @options.printing
 def inspect(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     """Say what is learned, what is kept, and why.
@@ -195,11 +208,15 @@ def inspect(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None
 
 @main.command()
 @options.models
-@click.option("--against", type=options.PATH, metavar="SOURCE", help="Compare it with the model that it was made from.")
-@options.flag("--require-fresh", help="Exit 1 if anything learned by SOURCE survives.")
-@click.option("--tolerance", type=float, metavar="X", help="Exit 1 past this relative change from SOURCE or the CPU.")
-@options.flag("--time", help="Time it and SOURCE in turns, and compare their optimized graphs.")
-@options.running
+@options.option(
+    "--against",
+    section="Checks",
+    type=options.PATH,
+    metavar="SOURCE",
+    help="Compare it with the model that it was made from.",
+)
+@options.of(CheckOptions)
+@options.of(RunOptions)
 @options.printing
 def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     """Check a model and run it.
@@ -210,8 +227,8 @@ def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
       onnxinit verify int8.onnx --against float.onnx --tolerance 0.05
       onnxinit verify shared.onnx --against trained.onnx --require-fresh
     """
-    if (arguments["require_fresh"] or arguments["time"]) and not arguments["against"]:
-        raise click.UsageError(f"{'--time' if arguments['time'] else '--require-fresh'} needs --against SOURCE.")
+    if not arguments["against"] and (flag := CheckOptions.of(arguments).needing_a_source()):
+        raise click.UsageError(f"{flag} needs --against SOURCE.")
     _start_runtime(arguments)
     with _printing_partial_results(as_json, quiet, verbose), _progress(quiet, "Verifying"):
         result = _call("verify", **arguments)
@@ -221,8 +238,8 @@ def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
 
 @main.command()
 @options.models
-@click.option("--plot", type=options.PATH, metavar="FILE", help="Draw one curve a model, as PNG or SVG.")
-@options.running
+@options.option("--plot", type=options.PATH, metavar="FILE", help="Draw one curve a model, as PNG or SVG.")
+@options.of(RunOptions)
 @options.printing
 def signal(
     models: tuple[Path, ...], plot: Path | None, as_json: bool, quiet: bool, verbose: bool, **arguments: Any

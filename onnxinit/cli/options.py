@@ -1,17 +1,21 @@
-"""The options that commands share, and the forms in which people type them."""
+"""Make flags of the options, and read their values in the ways that people type them."""
 
 import glob
 import os
 import re
 from collections.abc import Callable
+from dataclasses import Field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import NoneType
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
 from onnxinit.cli import completion
-from onnxinit.draw.rules import DEFAULT_SLOPE, FACTOR_TYPES, FAN_RULES, RND_TYPES, SCHEMES, spelled
+from onnxinit.cli.sections import SectionedOption
+from onnxinit.draw.rules import spelled
 from onnxinit.errors import OnnxInitError
+from onnxinit.options import Description, Group, flag_of
 from onnxinit.runtime.devices import parse_device
 
 if TYPE_CHECKING:
@@ -114,78 +118,66 @@ def _group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-def flag(*names: str, help: str) -> Callable[[Command], Command]:
-    return click.option(*names, is_flag=True, help=help)
-
-
-def globs(*names: str, **settings: Any) -> Callable[[Command], Command]:
-    return click.option(*names, multiple=True, metavar="GLOB", shell_complete=completion.names, **settings)
-
-
 def _none_if_absent(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...] | None:
     return texts or None
+
+
+# The options whose values are not plain flags, numbers or words
+_PARSING: dict[str, dict[str, Any]] = {
+    "only": {"multiple": True, "callback": _none_if_absent, "shell_complete": completion.names},
+    "keep": {"multiple": True, "shell_complete": completion.names},
+    "learned": {"multiple": True, "shell_complete": completion.names},
+    "op_types": {"multiple": True, "callback": _none_if_absent, "shell_complete": completion.op_types},
+    "device": {"default": "auto", "callback": _device, "shell_complete": completion.devices},
+    "input_shapes": {"multiple": True, "callback": _shapes, "shell_complete": completion.input_shapes},
+    "inputs": {"multiple": True, "callback": _inputs, "type": click.Path(readable=False)},
+}
+
+
+def of(group: type[Group], *names: str) -> Callable[[Command], Command]:
+    """The flags for a group of onnxinit/options.py, or for those of its options that are named."""
+    chosen = [each for each in fields(group) if each.metadata and (not names or each.name in names)]
+    return _group(*(_from_field(each, group.section) for each in chosen))
+
+
+def _from_field(field: "Field[Any]", section: str) -> Callable[[Command], Command]:
+    description: Description = field.metadata["description"]
+    declaration = flag_of(field.name)
+    settings: dict[str, Any]
+    if field.name in _PARSING:
+        settings = _PARSING[field.name]
+    elif field.type is bool and field.default:
+        declaration += f"/--no-{declaration.removeprefix('--')}"
+        settings = {"default": True}
+    elif field.type is bool:
+        settings = {"is_flag": True}
+    else:
+        settings = {"type": _click_type(field.type), "default": field.default}
+    section = description.section or section
+    return option(
+        declaration, field.name, section=section, help=description.help, metavar=description.metavar, **settings
+    )
+
+
+def _click_type(annotation: Any) -> Any:
+    """For a number, a string or a Literal, which may be joined with None."""
+    if NoneType in get_args(annotation):
+        annotation = get_args(annotation)[0]
+    return Word(get_args(annotation)) if get_origin(annotation) is Literal else annotation
+
+
+def option(*declarations: str, section: str = "Output", **settings: Any) -> Callable[[Command], Command]:
+    return click.option(*declarations, cls=SectionedOption, section=section, **settings)
 
 
 PATH = UserPath(path_type=Path, readable=False)
 model = click.argument("model", type=PATH)
 models = click.argument("models", metavar="MODEL...", type=PATH, nargs=-1, required=True, callback=_expand_wildcards)
-rule = _group(
-    flag("--kaiming", help="He et al.: gaussian, in, 2."),
-    click.option("--scheme", type=Word(tuple(SCHEMES)), metavar="NAME", help=f"A preset: {', '.join(SCHEMES)}."),
-    click.option("--rnd-type", type=Word(RND_TYPES), help="The distribution.  [default: uniform]"),
-    click.option("--factor-type", type=Word(FACTOR_TYPES), help="The fan to divide by.  [default: avg]"),
-    click.option("--magnitude", type=float, metavar="X", help="scale = sqrt(X / fan).  [default: 3]"),
-    click.option(
-        "--fan-rule", type=Word(FAN_RULES), default="shape", help="MXNet's fans (the default), or the true ones."
-    ),
+output = option(
+    "-o", "--output", type=UserPath(readable=False), metavar="PATH", help="Where to write.  [default: beside MODEL]"
 )
-slope = click.option(
-    "--slope", type=float, default=DEFAULT_SLOPE, show_default=True, metavar="A", help="PRelu's slope."
-)
-channel_shared = flag("--channel-shared", help="One slope a Relu, not one a channel.")
-choice = _group(
-    globs("--only", callback=_none_if_absent, help="Change only tensors or nodes with such names."),
-    globs("--keep", help="Leave tensors or nodes with such names as they are."),
-    click.option(
-        "--op-type",
-        "op_types",
-        multiple=True,
-        metavar="Conv,Gemm",
-        callback=_none_if_absent,
-        shell_complete=completion.op_types,
-        help="Change only layers of these types.",
-    ),
-)
-tensors = _group(
-    choice,
-    globs("--learned", help="Treat these as learned, though they look fixed."),
-    flag("--without-data", help="Do without a data file that is missing."),
-)
-running = _group(
-    click.option("--device", default="auto", metavar="NAME[:N]", callback=_device, shell_complete=completion.devices,
-                 help="auto, cpu, or any installed provider: cuda, tensorrt, webgpu..."),
-    click.option("--input-shape", "input_shapes", multiple=True, metavar="x:1,3,224,224", callback=_shapes,
-                 shell_complete=completion.input_shapes, help="The shape of a made-up input."),
-    click.option("--input", "inputs", multiple=True, metavar="x=data.npy|sr=16000|all.npz", callback=_inputs,
-                 type=click.Path(readable=False), help="A real input, or a test_data_set folder."),
-)  # fmt: skip
-writing = _group(
-    click.option(
-        "--verify/--no-verify", default=True, help="Run the result before it is published.  [default: verify]"
-    ),
-    click.option(
-        "-o",
-        "--output",
-        type=UserPath(readable=False),
-        metavar="PATH",
-        help="Where to write.  [default: beside MODEL]",
-    ),
-    flag("--dry-run", help="Show the plan, and write nothing."),
-)
-anonymize = flag("--anonymize", help="Replace every name but those of inputs and outputs, and drop all metadata.")
-external_data = flag("--external-data", help="Put the weights in FILE.data.")
 printing = _group(
-    flag("--json", "as_json", help="Print the result as JSON."),
-    flag("-q", "--quiet", help="Print only errors."),
-    flag("-v", "--verbose", help="Print a row for every item."),
+    option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+    option("-q", "--quiet", is_flag=True, help="Print only errors."),
+    option("-v", "--verbose", is_flag=True, help="Print a row for every item."),
 )

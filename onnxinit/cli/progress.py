@@ -6,6 +6,13 @@ from contextlib import contextmanager
 
 DELAY_SECONDS = 0.5  # Shorter work ends before rich is even imported.
 REFRESH_SECONDS = 0.1
+PLANNING, WRITING, FINISHING = range(3)
+
+
+def _stage(done: int, total: int) -> int:
+    if not total:
+        return PLANNING
+    return WRITING if done < total else FINISHING
 
 
 @contextmanager
@@ -28,9 +35,9 @@ def bar(stages: tuple[str, ...]) -> Iterator[Callable[[int, int], None]]:
             while not finished.wait(REFRESH_SECONDS):
                 done, total = state
                 for stage, task in enumerate(tasks):
-                    progress.update(task, visible=stage == bool(total) + (0 < total <= done))
+                    progress.update(task, visible=stage == _stage(done, total))
                 if total:
-                    progress.update(tasks[1], completed=done, total=total)
+                    progress.update(tasks[WRITING], completed=done, total=total)
 
     thread = threading.Thread(target=show, daemon=True)
     thread.start()

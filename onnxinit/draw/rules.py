@@ -86,12 +86,6 @@ def spelled(text: str, choices: tuple[Word, ...]) -> Word:
     return choices[choices.index(word)]
 
 
-def checked_slope(slope: float) -> float:
-    if not math.isfinite(slope):
-        raise OnnxInitError(f"The slope must be finite, not {slope}. Pass a number such as --slope 0.25.")
-    return float(slope)
-
-
 def resolve(
     *,
     scheme: str | None = None,

@@ -37,7 +37,7 @@ def index(model: Model, listed: Container[str] = ()) -> Graph:
         for entry in holder.opset_import  # type: ignore[attr-defined]
     }
     mark_static(builder.nodes)
-    return Graph(model, main, builder.nodes, list(builder.holdings.values()), {"": 1} | opsets)
+    return Graph(model, main, builder.nodes, list(builder.holdings.values()), {"": 1} | opsets, builder.undefined)
 
 
 class _Builder:
@@ -45,6 +45,7 @@ class _Builder:
         self.model, self.listed = model, listed
         self.functions = {(f.domain, f.name, f.overload): f for f in model.proto.functions}
         self.nodes: list[Node] = []
+        self.undefined: list[Value] = []
         self.holdings: dict[int, Holding] = {}  # by the id of a proto, which the Stored keeps alive
         self.judged: dict[int, AttributeProto] = {}  # the attributes of the nodes that were reached
         self.value_names, self.stored_names = Counter[str](), Counter[str]()
@@ -126,7 +127,11 @@ class _Builder:
 
     def find(self, names: Names, name: str) -> Value:
         """A name that nothing defines gets a value all the same: judging that is the checker's job."""
-        return names.get(name) or names.setdefault(name, self.value(name))
+        value = names.get(name)
+        if value is None:
+            value = names[name] = self.value(name)
+            self.undefined.append(value)
+        return value
 
     def body(self, protos: Sequence[NodeProto], scope: Scope, names: Names, call: Call | None, depth: int) -> None:
         _require_depth(depth)

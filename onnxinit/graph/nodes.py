@@ -13,7 +13,7 @@ from onnxinit.storage.model import Model
 
 
 class Value:
-    """One edge of the graph: a tensor that is fed, stored or computed.
+    """One edge of the graph: a tensor that is an input, or is stored or computed.
 
     A value is *static* if no input's values reach it: it is made of stored values and shapes alone, though an input
     may pick among them. A weight behind a Transpose is static. Every other value is an *activation*.
@@ -130,6 +130,7 @@ class Graph:
     nodes: list[Node]  # of every scope, each after the producers of its inputs
     holdings: list[Holding]
     opsets: dict[str, int]
+    undefined: list[Value]  # read, and neither stored, computed nor an input
 
     @property
     def inputs(self) -> list[Value]:

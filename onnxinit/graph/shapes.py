@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 from onnx import GraphProto, ModelProto, TypeProto, ValueInfoProto, shape_inference
 from onnx.checker import ValidationError
 
@@ -12,7 +14,7 @@ from onnxinit.graph.flat import Flattener
 from onnxinit.graph.nodes import Graph, Node, Value
 from onnxinit.graph.stored import is_float
 from onnxinit.ops.facts import Kind, Trait
-from onnxinit.storage.tensors import bodies
+from onnxinit.storage.tensors import bodies, dtype_of
 
 Shape = tuple[int | None, ...]
 
@@ -128,6 +130,15 @@ def shape_of(declared: TypeProto | None) -> Shape | None:
         return None
     dims = declared.tensor_type.shape.dim
     return tuple(dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims)
+
+
+def dtype(value: Value) -> np.dtype[Any] | None:
+    """The declared element type, if it is a tensor of one that onnx knows."""
+    data_type = value.declared.tensor_type.elem_type if value.declared else 0
+    try:
+        return dtype_of(data_type)
+    except KeyError:
+        return None
 
 
 def fits(shape: tuple[int, ...], declared: Shape) -> bool:

@@ -105,6 +105,13 @@ class Stored:
         """Return one that goes on reading the present values after this one is assigned."""
         return Stored(self.model, self.name, copy.deepcopy(self.proto))
 
+    def resize(self, axis: int, size: int) -> None:
+        """Give one axis of a tensor another size. It needs new values then."""
+        assert isinstance(self.proto, TensorProto)
+        self.proto.dims[axis] = size
+        self.shape = tuple(self.proto.dims)
+        self.size = math.prod(self.shape)
+
     def assign_text(self, texts: list[bytes]) -> None:
         if isinstance(self.proto, TensorProto):
             self.proto.string_data[:] = texts

@@ -1,4 +1,4 @@
-"""Which tensors and nodes the user chose."""
+"""The user's patterns for tensors and nodes, which remember whether they have matched anything."""
 
 import fnmatch
 import re
@@ -6,15 +6,16 @@ from collections.abc import Iterable
 
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.ops.table import OPERATORS
-
-Patterns = str | Iterable[str]
+from onnxinit.options import ChoiceOptions, Patterns, flag_of
 
 
 class Globs:
-    """Patterns that remember whether they matched. A name such as `w[0]` also matches itself."""
+    """The patterns of one option. A name such as `w[0]` also matches itself."""
 
-    def __init__(self, option: str, patterns: Patterns, flags: re.RegexFlag = re.NOFLAG) -> None:
-        self.option, self.patterns = option, [patterns] if isinstance(patterns, str) else list(patterns)
+    def __init__(self, name: str, patterns: Patterns | None, flags: re.RegexFlag = re.NOFLAG) -> None:
+        self.name = name
+        self.flag = flag_of(name)
+        self.patterns = _listed(patterns)
         self._compiled = {pattern: re.compile(fnmatch.translate(pattern), flags) for pattern in self.patterns}
         self._unused = dict.fromkeys(self.patterns)
 
@@ -22,47 +23,44 @@ class Globs:
         return bool(self.patterns)
 
     def match(self, names: Iterable[str]) -> bool:
-        matched = [
-            pattern
-            for name in (map(str, names) if self.patterns else ())
-            for pattern, compiled in self._compiled.items()
-            if name == pattern or compiled.match(name)
-        ]
-        for pattern in matched:
-            self._unused.pop(pattern, None)
-        return bool(matched)
+        if not self.patterns:
+            return False
+        has_matched = False
+        for name in map(str, names):
+            for pattern, compiled in self._compiled.items():
+                if name == pattern or compiled.match(name):
+                    self._unused.pop(pattern, None)
+                    has_matched = True
+        return has_matched
 
     @property
     def is_used(self) -> bool:
         return len(self._unused) < len(self._compiled)
 
     def require_used(self, hint: str) -> None:
-        if self._unused:
-            if any("," in pattern for pattern in self._unused):
-                hint = f"Repeat {self.option} for each pattern."
-            raise OnnxInitError(f"{self.option} {some(self._unused)} matches nothing. {hint}")
+        if not self._unused:
+            return
+        if any("," in pattern for pattern in self._unused):
+            hint = f"Repeat {self.flag} for each pattern."
+        raise OnnxInitError(f"{self.flag} {some(self._unused)} matches nothing. {hint}")
 
 
 class Choice:
-    def __init__(
-        self,
-        only: Patterns | None = None,
-        keep: Patterns = (),
-        op_types: Patterns | None = None,
-        learned: Patterns = (),
-    ) -> None:
-        """None means all. An empty list would mean nothing, and is most likely a filter that matched none."""
-        listed = [op_types] if isinstance(op_types, str) else op_types or ()
-        words = [word for entry in listed for word in entry.replace(",", " ").split()]
-        self.only, self.keep, self.learned = (
-            Globs("--only", () if only is None else only),
-            Globs("--keep", keep),
-            Globs("--learned", learned),
-        )
-        self.op_types = Globs("--op-type", words, re.IGNORECASE)
-        for name, given, globs in (("only", only, self.only), ("op_types", op_types, self.op_types)):
+    """One serves all files of a model, since a pattern need match in only one of them."""
+
+    def __init__(self, options: ChoiceOptions | None = None) -> None:
+        """For `only` and `op_types`, None means all. An empty list is most likely a filter that matched nothing."""
+        options = options or ChoiceOptions()
+        words = [word for entry in _listed(options.op_types) for word in entry.replace(",", " ").split()]
+        self.only = Globs("only", options.only)
+        self.keep = Globs("keep", options.keep)
+        self.op_types = Globs("op_types", words, re.IGNORECASE)
+        self.learned = Globs("learned", options.learned)
+        for given, globs in ((options.only, self.only), (options.op_types, self.op_types)):
             if given is not None and not globs:
-                raise OnnxInitError(f"`{name}` ({globs.option}) is empty, so nothing is chosen. Leave it out for all.")
+                raise OnnxInitError(
+                    f"`{globs.name}` ({globs.flag}) is empty, so nothing is chosen. Leave it out for all."
+                )
 
     @property
     def is_everything(self) -> bool:
@@ -76,7 +74,13 @@ class Choice:
             globs.require_used(hint)
 
     def recipe(self) -> dict[str, list[str]]:
-        return {globs.option.removeprefix("--").replace("-", "_"): globs.patterns for globs in self._all() if globs}
+        return {globs.flag.removeprefix("--").replace("-", "_"): globs.patterns for globs in self._all() if globs}
 
     def _all(self) -> tuple[Globs, ...]:
         return self.only, self.keep, self.op_types, self.learned
+
+
+def _listed(patterns: Patterns | None) -> list[str]:
+    if patterns is None:
+        return []
+    return [patterns] if isinstance(patterns, str) else list(patterns)

@@ -1,82 +1,83 @@
-"""For each layer, the fresh tensors through which its output can be scaled."""
+"""The layers of a model, each with its learned weights and its bias."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from onnxinit.graph.nodes import Node, Value
+from onnxinit.graph.nodes import Node, Value, origin, readers
 from onnxinit.graph.stored import Stored
-from onnxinit.init.plan import Plan
 from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
-from onnxinit.structure.degrees import degree, parts_of
-from onnxinit.verdicts.findings import Finding
+from onnxinit.structure.degrees import parts_of
+from onnxinit.verdicts.findings import Analysis, Finding
+
+SECOND_AXIS = 0  # in place of an axis from the end, where the channels are on axis 1 and the rank is not known
 
 
-class Carrier(NamedTuple):
-    layer: Node
-    output: Value  # in real values
-    findings: list[Finding]
-    degree: float = 1  # The output grows with this power of them.
-    obstacle: str | None = None  # why there are none
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A node whose output is made by a weight and shifted by a bias."""
 
-    def scale(self, plan: Plan, gain: float) -> None:
-        for finding in self.findings:
-            plan.scale(finding, gain ** (1 / self.degree))
+    node: Node
+    output: Value  # in real values, so for an integer product it comes after the scale
+    weights: tuple[Finding, ...]  # the learned tensors that its weight is made of. Most layers have one.
+    bias: Finding | None = None  # never a norm's running mean, though that has the same role
+    bias_node: Node | None = None  # that adds the bias: the node itself, or an Add right after it
+    weight_inputs: tuple[Value, ...] = ()  # the inputs that those tensors become
+    # What `scalable_layers` adds:
+    degree: float = 1  # The output grows with this power of the weights.
+    obstacle: str | None = None  # why it cannot be scaled
+    # Where its channels are scaled one by one:
+    channels: int = 1
+    channel_axis: int = -1  # of the output, counted from the end
+    channel_stride: int = 1  # how far apart the channels lie in the weight
+
+    @property
+    def is_proportional(self) -> bool:
+        """Whether its output is proportional to its weight, but for a bias."""
+        node = self.node
+        has_addend = any(value and node.facts.role(slot) is Role.ADDEND for slot, value in enumerate(node.inputs))
+        is_bent = node.attribute("activation") and node.fused_traits.isdisjoint((Trait.RECTIFIES, Trait.LEAKS))
+        return node.facts.linear and not is_bent and not has_addend
 
 
-def find_carriers(plan: Plan) -> list[Carrier]:
-    """One for each layer with a learned weight, in the graph's order."""
-    analysis = plan.prepared.analysis
-    learned = {
-        each.stored: each for each in analysis.findings if each.verdict.learned and each.verdict.role is not Role.CODING
-    }
-    zero = {each.stored for each, draw in plan.draws.items() if not (draw.std or draw.mean)}
-    zero.update(point for quantized in plan.prepared.requantized for point in quantized.zero_points)
-    fed, found = set(analysis.graph.inputs), []
+def find_layers(analysis: Analysis) -> list[Layer]:
+    """Each convolution, matrix product, lookup and recurrent or fused layer with a learned weight, in graph order."""
+    learned = {each.stored: each for each in analysis.learned if each.verdict.role is not Role.CODING}
+    from_inputs = set(analysis.graph.inputs)
+    layers = []
     for node in analysis.graph.nodes:
-        fed.update(value for bodies in node.bodies.values() for body in bodies for value in body.inputs)
-        weights = [each for slot, each in enumerate(node.inputs) if each and node.facts.role(slot) in DRAWN]
-        weights = [each for each in weights if each.static or (each not in fed and _is_unfed(each))]
-        if node.bodies or any(value in fed and not value.static for value in node.inputs if value):
-            fed.update(filter(None, node.outputs))
-        if node.facts.kind is Kind.LAYER and weights and node.output and not node.output.static:
-            read = [each for each in map(node.input, node.facts.projects) if each in weights] or weights[-1:]
-            parts = [learned[part] for each in read if each for part in parts_of(each) if part in learned]
+        from_inputs.update(value for bodies in node.bodies.values() for body in bodies for value in body.inputs)
+        if node.bodies or any(value in from_inputs and not value.static for value in node.inputs if value):
+            from_inputs.update(filter(None, node.outputs))
+        if node.facts.kind is not Kind.LAYER or not node.output or node.output.static:
+            continue
+        inputs = _weight_inputs(node, from_inputs)
+        weights = tuple(learned[part] for value in inputs for part in parts_of(value) if part in learned)
+        if weights:
             output = analysis.quantization.layer_output(node) or node.output
-            if parts:
-                found.append(_carrier(plan, Carrier(node, output, parts), list(filter(None, read)), zero))
-    return found
+            bias_node, bias = _find_bias(node, output)
+            layers.append(Layer(node, output, weights, analysis.finding(bias) if bias else None, bias_node, inputs))
+    return layers
 
 
-def _is_unfed(weight: Value) -> bool:
-    """A standardized weight is no static value, since it passes a norm, and yet no input reaches it."""
-    return weight.producer is not None and bool(parts_of(weight))
+def _weight_inputs(node: Node, from_inputs: set[Value]) -> tuple[Value, ...]:
+    """The weights that multiply the node's input first. A standardized weight passes a norm, and so is not static."""
+    weights = []
+    for slot, value in enumerate(node.inputs):
+        if value and node.facts.role(slot) in DRAWN:
+            is_computed = value not in from_inputs and value.producer is not None
+            if value.static or (is_computed and parts_of(value)):
+                weights.append(value)
+    projecting = [value for value in map(node.input, node.facts.projects) if value and value in weights]
+    return tuple(projecting or weights[-1:])
 
 
-def _carrier(plan: Plan, all_parts: Carrier, weights: list[Value], zero: set[Stored]) -> Carrier:
-    """The weights themselves if they will do, or else any one tensor that the layer grows with."""
-    parts, layer = all_parts.findings, all_parts.layer
-    drawn = [each for each in parts if each.verdict.role in DRAWN]
-    others = sorted(parts, key=lambda each: each.stored.size)
-    obstacles = []
-    for findings in [drawn, *([each] for each in others)] if is_proportional(layer) or layer.facts.projects else []:
-        scaled = {each.stored for each in findings}
-        powers = {degree(weight, scaled, zero) for weight in weights}
-        if len(powers) == 1 and (power := powers.pop()):
-            if not (obstacle := _obstacle(plan, findings)):
-                return all_parts._replace(findings=findings, degree=power)
-            obstacles.append(obstacle)
-    return all_parts._replace(findings=[], obstacle=(*obstacles, "its output is not proportional to its weights")[0])
-
-
-def is_proportional(layer: Node) -> bool:
-    """Whether its output is proportional to its weight, but for a bias."""
-    has_addend = any(value and layer.facts.role(slot) is Role.ADDEND for slot, value in enumerate(layer.inputs))
-    is_bent = layer.attribute("activation") and layer.fused_traits.isdisjoint((Trait.RECTIFIES, Trait.LEAKS))
-    return layer.facts.linear and not is_bent and not has_addend
-
-
-def _obstacle(plan: Plan, findings: list[Finding]) -> str | None:
-    if not all(finding in plan.draws for finding in findings):
-        return "its weight is kept"
-    if not plan.settled.isdisjoint(findings):
-        return "it shares its weight with an earlier file"
-    return None if all(plan.draws[each].std or plan.draws[each].mean for each in findings) else "its weight is zero"
+def _find_bias(node: Node, output: Value) -> tuple[Node | None, Stored | None]:
+    """Return the node that adds a layer's bias, and that tensor unless the graph computes it."""
+    for slot, value in enumerate(node.inputs):
+        if value and node.facts.role(slot) is Role.BIAS:
+            return node, origin(value)
+    after = [reader for reader, _ in readers(output)]
+    if len(after) == 1 and after[0].has(Trait.ADDS) and after[0].scope is node.scope:
+        for stored in map(origin, after[0].inputs):
+            if stored and stored.is_vector:
+                return after[0], stored
+    return None, None

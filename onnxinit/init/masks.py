@@ -12,7 +12,7 @@ from onnxinit.verdicts.findings import Finding
 
 DEEP = 5000  # No bias is below minus this, so such values are a mask whatever their pattern.
 PLAIN_FILL = 1e4  # for every deep fill that is small enough for the bias to show in its digits
-HUGE_FILL = 1e10
+HUGE_FILL = 1e10  # Beyond it no digit of a bias is left, so the fill stays as it is.
 MAX_SHALLOW_VALUES = 1 << 24  # A shallow mask must show a pattern, for which it is read whole.
 
 
@@ -35,8 +35,11 @@ class Masked:
     """Fresh values, except where those from before are masked. There the fill is rounded to a power of ten."""
 
     def __init__(self, fresh: Encoded, before: Stored, depth: float) -> None:
-        self.fresh, self.nbytes, self.chunk_bytes = fresh, fresh.nbytes, fresh.chunk_bytes
-        self.before, self.depth = before, depth
+        self.fresh = fresh
+        self.before = before
+        self.depth = depth
+        self.nbytes = fresh.nbytes
+        self.chunk_bytes = fresh.chunk_bytes
 
     def chunk(self, index: int) -> bytes:
         old = self.before.read(index * self.fresh.step, (index + 1) * self.fresh.step)

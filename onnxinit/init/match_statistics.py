@@ -1,164 +1,109 @@
-"""`--like-source`: fresh weights that give each layer its source's mean and spread, channel by channel, and no more."""
+"""`--like-source`: fit the fresh weights so that each layer has its source's statistics, channel by channel."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from onnxinit.draw.overlays import Along, ChannelAffine, Sparse
-from onnxinit.draw.values import Draw
-from onnxinit.errors import CannotRunError
-from onnxinit.graph.nodes import Node, origin
-from onnxinit.graph.stored import Array
-from onnxinit.init.calibrate import BATCH
-from onnxinit.init.masks import mask_depth
-from onnxinit.init.plan import ChannelScales, Plan
+from onnxinit.errors import CannotRunError, OnnxInitError
+from onnxinit.init.fill import Filler
+from onnxinit.init.layers import Layer
+from onnxinit.init.matching_taps import GAIN, INPUT_WEIGHTS, SHIFT, Matcher
+from onnxinit.init.plan import Plan
 from onnxinit.init.scales import channel_scales
-from onnxinit.init.site_probes import FitProbe, SourceProbe, Wanted, pooled
-from onnxinit.init.sites import Site, find_sites
-from onnxinit.ops.facts import DRAWN, Kind, Role
-from onnxinit.results import Disclosure, MeasuredOn
-from onnxinit.runtime.devices import CPU
-from onnxinit.runtime.inputs.maker import Guess, InputMaker
-from onnxinit.runtime.probe.observe import FITTING_SEED
-from onnxinit.structure.unscaled import Unscaled
+from onnxinit.init.source_statistics import SourceStatistics
+from onnxinit.init.stand_in_layers import adjustable_layers, shifted_later
+from onnxinit.ops.facts import DRAWN
+from onnxinit.runtime.inputs.maker import InputMaker
+from onnxinit.runtime.probe.observe import Observation, observe
 from onnxinit.verdicts.findings import Finding
 
-STD_BITS = 3  # significant ones
-MEAN_STEPS, MEAN_BITS = 8, 6  # A mean is rounded to an eighth of its spread, and has so many significant bits at most.
-MIN_SAMPLES = 16  # of a channel. With fewer, its mean would be the source's answer, so the channels are pooled.
-MIN_ZERO_SHARE = 0.05  # Fewer zeros are rounding, and no pruning.
-_SIGNED = {Role.VARIANCE, Role.DECAY, Role.STEP, Role.FLOOR, Role.CEILING}  # A spread could change their meaning.
+Copies = dict[str, list[Finding]]  # the tensors of each identity
 
 
-class StandIn:
-    """Call `measure` while the model holds the source's values, and `fit` once it is filled by the plan."""
-
-    def __init__(self, plan: Plan, maker: InputMaker) -> None:
-        self.plan, self.maker, self.sites = plan, maker, list[Site]()
-        self.problem: str | None = None  # why only each tensor's own statistics were taken
-        self._wanted, self._guess = dict[Node, Wanted](), Guess(0)
-        self._taken: list[Array] = []
-
-    def measure(self) -> None:
-        sites = find_sites(self.plan)
-        probe = SourceProbe(self.plan, sites)
-        try:
-            found = probe.measure_vectors(self.maker, self.maker.guesses(BATCH, FITTING_SEED, large=True), CPU)
-        except CannotRunError as error:
-            found, self.problem = {}, str(error)
-        self._guess = probe.guess
-        for site in (site for site in sites if site.node in found and np.isfinite(found[site.node]).all()):
-            (count,), mean, variance = np.split(found[site.node].astype(np.float64), [1, 1 + site.channels])
-            wanted = Wanted(mean, np.sqrt(variance))
-            if count < MIN_SAMPLES * site.channels:
-                site, wanted = site._replace(channels=1, axis=-1), pooled(wanted)
-            self._wanted[site.node] = self._take(
-                wanted, with_mean=not site.is_shifted_later, with_spread=bool(site.gain)
-            )
-            self.sites.append(site)
-        self._start_draws()
-
-    def _take(self, exact: Wanted, with_mean: bool = True, with_spread: bool = True) -> Wanted:
-        """Everything that is taken from the source passes through here."""
-        spread = _rounded(exact.spread, STD_BITS)
-        step = np.where(spread > 0, 2.0 ** np.frexp(spread)[1] / (2 * MEAN_STEPS), 1)
-        mean = np.where(spread > 0, _rounded(np.rint(exact.mean / step) * step, MEAN_BITS), _rounded(exact.mean))
-        self._taken += [mean] * with_mean + [spread] * with_spread
-        return Wanted(mean * with_mean + 0.0, spread * with_spread)
-
-    def _start_draws(self) -> None:
-        """What a site will fit starts as the plan has it. Each other tensor gets its own mean and spread."""
-        plan, fitted = self.plan, {finding for site in self.sites for finding in site.findings}
-        norms = {origin(each) for site in self.sites if site.node.facts.kind is Kind.NORM for each in site.node.inputs}
-        quantization, firsts = plan.prepared.analysis.quantization, dict[str, Draw]()
-        tied = {plan.prepared.identity(finding.stored).table for finding in fitted}
-        for finding, draw in plan.draws.items():
-            stored, role, real = finding.stored, finding.verdict.role, Unscaled.of(finding.stored, quantization)
-            if (
-                finding in plan.settled
-                or stored.absent
-                or not (stored.is_float or real.quantized)
-                or mask_depth(finding)
-            ):
-                continue
-            identity = plan.prepared.identity(stored).table
-            if identity not in firsts or stored.size == 1:
-                firsts[identity] = self._like(finding, real, identity in tied or stored in norms)
-            like = firsts[identity]
-            is_sparse = role in DRAWN and not draw.sparse
-            plan.draws[finding] = replace(
-                draw,
-                mean=like.mean,
-                std=like.std,
-                key=plan.key(finding),
-                sparse=like.sparse if is_sparse else draw.sparse,
-            )
-
-    def _like(self, finding: Finding, real: Unscaled, is_fitted: bool) -> Draw:
-        draw, role = self.plan.draws[finding], finding.verdict.role
-        if is_fitted and role not in DRAWN:
-            return draw
-        values = real.sample().astype(np.float64)
-        values = values[np.isfinite(values)] * real.unit(self.plan.prepared.analysis.quantization)
-        if not values.size:
-            return draw
-        zeros = float(np.mean(values == 0))
-        if role in DRAWN and real.bits >= 8 and not (draw.sparse or draw.affines) and MIN_ZERO_SHARE < zeros < 1:
-            self._taken.append(kept := _rounded(np.array([1 - zeros]), MEAN_BITS))
-            draw = replace(draw, sparse=Sparse(float(kept[0])))
-        if is_fitted:
-            return draw
-        is_fill = role in _SIGNED or self.plan.prepared.form(finding.stored).positive or values.size == 1
-        exact = Wanted(values.mean(keepdims=True), values.std(keepdims=True) * (not is_fill))
-        mean, spread = self._take(exact, with_spread=not is_fill)
-        if mean[0] == 1 and not spread[0] and exact.mean[0] != 1:  # A runtime would drop the product.
-            mean = mean + 2.0**-MEAN_BITS
-        return replace(draw, mean=0 if draw.sparse else float(mean[0]), std=float(spread[0]))
-
-    def fit(self) -> None:
-        """Fold each site's gains into its weight's channels, and its shifts into its bias or its weight."""
-        probe, plan = FitProbe(self.plan, self.sites, self._wanted), self.plan
-        found = probe.measure_vectors(self.maker, [self._guess], CPU)
-        copies: dict[str, list[Finding]] = {}
-        for finding in plan.draws:
-            copies.setdefault(plan.prepared.identity(finding.stored).table, []).append(finding)
-        for site in self.sites:
-            gain, shift, weights = (found.get((site.node, part)) for part in ("gain", "shift", "weights"))
-            if not all(part is None or np.isfinite(part).all() for part in (gain, shift, weights)):
-                continue
-            if site.shift and shift is not None:
-                self._add(site.shift, ChannelAffine(Along(np.zeros_like(shift)), Along(shift)), copies)
-            if site.gain and gain is not None and site.channels == 1:
-                for finding in site.gain.findings:
-                    self._add(finding, ChannelAffine(Along(gain ** (1 / site.gain.degree))), copies)
-            elif site.gain and gain is not None:
-                shifts = Along(shift, site.stride) if shift is not None and not site.shift else None
-                inputs = None if weights is None else Along(weights, site.channels if site.stride == 1 else 1)
-                self._add(site.gain.findings[0], ChannelAffine(Along(gain, site.stride), shifts, inputs), copies)
-
-    def _add(self, finding: Finding, affines: ChannelAffine, copies: dict[str, list[Finding]]) -> None:
-        """The first site of a tensor fits it and its tied copies."""
-        plan, own = self.plan, self.plan.prepared.identity(finding.stored)
-        for each in copies.pop(own.table, ()):
-            is_transposed = plan.prepared.identity(each.stored).transposed != own.transposed
-            mine, draw = affines.transpose(each.stored.size) if is_transposed else affines, plan.draws[each]
-            if scales := channel_scales(plan, each, mine):
-                plan.channel_scales[each], mine = scales, _divided(mine, scales)
-            plan.draws[each] = replace(draw, affines=(mine, *draw.affines))  # ahead of padding rows, which stay zero
-
-    def disclosure(self, is_made_up: bool) -> Disclosure:
-        taken = np.concatenate([np.zeros(0), *self._taken])
-        bits = len(taken) * int(np.ceil(np.log2(max(len(np.unique(taken)), 2))))
-        measured: MeasuredOn = "tensors" if self.problem else "made-up inputs" if is_made_up else "given inputs"
-        return Disclosure(len(taken), bits, len(self.sites), measured)
+def match_statistics(filler: Filler, maker: InputMaker, statistics: SourceStatistics) -> None:
+    """Each tensor starts from its own statistics. One run then finds each layer's gains and shifts."""
+    plan = filler.plan
+    layers = adjustable_layers(plan)
+    _start_from_tensor_statistics(plan, statistics)
+    if statistics.problem:
+        plan.notes.append(
+            f"The source does not run, so only each tensor's statistics were taken: {statistics.problem}."
+        )
+        return
+    filler.fill()
+    matcher = Matcher(plan, shifted_later(layers))
+    wanted = {}
+    for layer in layers:
+        if moments := statistics.of_outputs.get(layer.output.name):
+            is_pooled = len(moments.mean) == 1
+            wanted[replace(layer, channels=1, channel_axis=-1) if is_pooled else layer] = moments
+    taps = [matcher.tap(layer, moments) for layer, moments in wanted.items()]
+    try:
+        observation = observe(plan.context, taps, maker, [statistics.guess])
+    except CannotRunError as error:
+        raise OnnxInitError(f"--like-source has to run the model, which fails: {error}.") from error
+    copies: Copies = {}
+    for finding in plan.draws:
+        copies.setdefault(plan.identity(finding), []).append(finding)
+    for layer in wanted:
+        _fold_into_plan(plan, layer, observation, copies)
 
 
-def _divided(affines: ChannelAffine, scales: ChannelScales) -> ChannelAffine:
-    sizes = scales.of_weight.values
-    shifts = affines.shifts and affines.shifts._replace(values=affines.shifts.values / sizes)
-    return ChannelAffine(affines.gains._replace(values=affines.gains.values / sizes), shifts, affines.weights)
+def _start_from_tensor_statistics(plan: Plan, statistics: SourceStatistics) -> None:
+    for finding, draw in plan.draws.items():
+        found = statistics.of_tensors.get(id(finding.stored.proto))
+        if found is None:
+            continue
+        draw = replace(draw, key=plan.key(finding))
+        if found.nonzero_share and finding.verdict.role in DRAWN and not draw.sparse:
+            draw = replace(draw, sparse=Sparse(found.nonzero_share))
+        if found.moments:
+            mean = 0 if draw.sparse else float(found.moments.mean[0])
+            draw = replace(draw, mean=mean, std=float(found.moments.std[0]))
+        plan.draws[finding] = draw
 
 
-def _rounded(values: Array, bits: int = STD_BITS) -> Array:
-    fractions, exponents = np.frexp(values)
-    return np.asarray(np.ldexp(np.rint(fractions * 2**bits), exponents - bits))
+def _fold_into_plan(plan: Plan, layer: Layer, observation: Observation, copies: Copies) -> None:
+    """The gains go into the weight's channels, and the shifts into the bias, or else into the weight too."""
+    gain = observation.array(layer.output, GAIN)
+    shift = observation.array(layer.output, SHIFT)
+    input_weights = observation.array(layer.output, INPUT_WEIGHTS)
+    if any(part is not None and not np.isfinite(part).all() for part in (gain, shift, input_weights)):
+        return
+    if layer.bias and shift is not None:
+        _overlay(plan, layer.bias, ChannelAffine(Along(np.zeros_like(shift)), Along(shift)), copies)
+    if gain is None:
+        return
+    if layer.channels == 1:
+        for weight in layer.weights:
+            _overlay(plan, weight, ChannelAffine(Along(gain ** (1 / layer.degree))), copies)
+        return
+    affine = ChannelAffine(Along(gain, layer.channel_stride))
+    if shift is not None and not layer.bias:
+        affine = affine._replace(shifts=Along(shift, layer.channel_stride))
+    if input_weights is not None:
+        input_stride = layer.channels if layer.channel_stride == 1 else 1
+        affine = affine._replace(weights=Along(input_weights, input_stride))
+    _overlay(plan, layer.weights[0], affine, copies)
+
+
+def _overlay(plan: Plan, finding: Finding, affine: ChannelAffine, copies: Copies) -> None:
+    """The first layer that reads a tensor fits it and its tied copies."""
+    identities = plan.selection.identities
+    for copy in copies.pop(plan.identity(finding), ()):
+        own = affine
+        if identities.of(copy.stored).transposed != identities.of(finding.stored).transposed:
+            own = affine.transpose(copy.stored.size)
+        if scales := channel_scales(plan, copy, own):
+            plan.channel_scales[copy] = scales
+            own = _divided(own, scales.of_weight)
+        draw = plan.draws[copy]
+        plan.draws[copy] = replace(draw, affines=(own, *draw.affines))  # ahead of padding rows, which stay zero
+
+
+def _divided(affine: ChannelAffine, sizes: Along) -> ChannelAffine:
+    affine = affine._replace(gains=affine.gains._replace(values=affine.gains.values / sizes.values))
+    if affine.shifts:
+        affine = affine._replace(shifts=affine.shifts._replace(values=affine.shifts.values / sizes.values))
+    return affine

@@ -8,14 +8,26 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
 
 from onnxinit.graph.index import index
-from onnxinit.init.prepare import Prepared
+from onnxinit.graph.nodes import Graph
+from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Kind, Role
 from onnxinit.ops.table import OPERATORS, facts_of
+from onnxinit.passes.job import Job
 from onnxinit.passes.scrub import parts
 from onnxinit.results import Anonymized
 from onnxinit.storage.tensors import bodies, graphs_in, sparse_indices, tensors
+from onnxinit.verdicts.findings import Analysis
 
 DOMAIN = "local"  # of every function
+# What the new names start with
+VALUE = "t"
+NODE = "n"
+GRAPH = "g"
+AXIS = "d"
+FUNCTION = "F"
+OVERLOAD = "o"
+ATTRIBUTE = "a"
+LABEL = "class"
 _WORD = re.compile(r"[^\s()+*/,?-]*[^\s()+*/,?\d.-][^\s()+*/,?-]*")  # in an axis's name, which may be a formula
 
 
@@ -23,44 +35,63 @@ class _Names:
     """Gives one new name to one old name, so that every scope reads what it read before."""
 
     def __init__(self, kept: set[str]) -> None:
-        self.kept, self.new, self._counts = kept, dict[tuple[str, str], str](), Counter[str]()
+        self.kept = kept  # names of values
+        self.new: dict[tuple[str, str], str] = {}  # by the prefix and the old name
+        self._counts = Counter[str]()
 
-    def __call__(self, letter: str, old: str) -> str:
-        if not old or (letter == "t" and old in self.kept):
+    def __call__(self, prefix: str, old: str) -> str:
+        """Return the prefix and a number."""
+        if not old or (prefix == VALUE and old in self.kept):
             return old
-        while (letter, old) not in self.new:
-            self._counts[letter] += 1
-            if (name := f"{letter}{self._counts[letter]}") not in self.kept:
-                self.new[letter, old] = name
-        return self.new[letter, old]
+        while (prefix, old) not in self.new:
+            self._counts[prefix] += 1
+            name = f"{prefix}{self._counts[prefix]}"
+            if name not in self.kept:
+                self.new[prefix, old] = name
+        return self.new[prefix, old]
 
 
-def anonymize(prepared: Prepared, aliases: dict[str, str]) -> Anonymized:
+def anonymize(job: Job) -> bool:
     """The index stays usable, since no node or tensor is added or removed."""
-    graph = prepared.analysis.graph
-    model = graph.model.proto
-    kept = [value.name for value in (*graph.inputs, *graph.main.outputs)] + list(_demanded(model))
+    if not job.options.file.anonymize:
+        return False
+    selection = job.selection
+    graph = job.context.graph
+    model = job.model.proto
+    kept = [*(value.name for value in (*graph.inputs, *graph.main.outputs)), *_demanded(model)]
     names = _Names(set(kept))
-    for finding in prepared.analysis.findings:
-        if finding.verdict.role is Role.LABEL and finding.stored.is_text:
-            labels = (label.decode(errors="backslashreplace") for label in finding.stored.read().tolist())
-            finding.stored.assign_text([names("class", label).encode() for label in labels])
+    _rename_labels(job.analysis, names)
     _clear_texts(model)
     _rename_functions(model, names)
     _rename_values(model, names)
-    attributes = {f"{node.name}.{name}" for holding in graph.holdings for node, name in holding.attribute_of}
-    keys = {id(stored.proto): stored.key for stored, *_ in index(graph.model, attributes).holdings}
-    prepared.rekey({stored: keys[id(stored.proto)] for stored, *_ in graph.holdings}, aliases)
-    unknown = (node.op for node in graph.nodes if not node.facts.known)
+    selection.rekey(_new_keys(graph), job.shared.aliases)
+    unknown_operators = [node.op for node in graph.nodes if not node.facts.known]
     old_names = {new: str(old) for (_, old), new in names.new.items()}
-    return Anonymized(old_names, tuple(dict.fromkeys((*kept, *unknown))))
+    job.anonymized = Anonymized(old_names, tuple(dict.fromkeys(kept + unknown_operators)))
+    return False
+
+
+def _new_keys(graph: Graph) -> dict[Stored, str]:
+    """The key that each stored value has in the renamed model."""
+    attributes = {f"{node.name}.{name}" for holding in graph.holdings for node, name in holding.attribute_of}
+    renamed = {id(stored.proto): stored.key for stored, *_ in index(graph.model, attributes).holdings}
+    return {stored: renamed[id(stored.proto)] for stored, *_ in graph.holdings}
+
+
+def _rename_labels(analysis: Analysis, names: _Names) -> None:
+    for finding in analysis.findings:
+        if finding.verdict.role is Role.LABEL and finding.stored.is_text:
+            labels = [label.decode(errors="backslashreplace") for label in finding.stored.read().tolist()]
+            finding.stored.assign_text([names(LABEL, label).encode() for label in labels])
 
 
 def _demanded(model: ModelProto) -> Iterator[str]:
     """An operator such as BeamSearch finds its decoder's inputs and outputs by name."""
     for node in (node for body, _ in bodies(model) for node in body.node):
         facts = facts_of(node.domain, node.op_type)
-        for attribute in node.attribute if facts.kind is not Kind.CONTROL or not facts.known else ():
+        if facts.known and facts.kind is Kind.CONTROL:  # If, Loop and Scan go by position.
+            continue
+        for attribute in node.attribute:
             yield from (info.name for graph in graphs_in(attribute) for info in (*graph.input, *graph.output))
 
 
@@ -81,18 +112,20 @@ def _rename_functions(model: ModelProto, names: _Names) -> None:
         return
     nodes = [node for body, _ in bodies(model) for node in body.node]
     for function in (each for each in model.functions if (each.domain, each.name) in own):
-        function.attribute[:] = [names("a", name) for name in function.attribute]
+        function.attribute[:] = [names(ATTRIBUTE, name) for name in function.attribute]
         for attribute in function.attribute_proto:
-            attribute.name = names("a", attribute.name)
+            attribute.name = names(ATTRIBUTE, attribute.name)
         for attribute in (each for each in _attributes_within(function.node) if each.ref_attr_name):
-            attribute.ref_attr_name = names("a", attribute.ref_attr_name)
-        function.name, function.domain = names("F", f"{function.domain}.{function.name}"), DOMAIN
-        function.overload = names("o", function.overload)
+            attribute.ref_attr_name = names(ATTRIBUTE, attribute.ref_attr_name)
+        function.name = names(FUNCTION, f"{function.domain}.{function.name}")
+        function.domain = DOMAIN
+        function.overload = names(OVERLOAD, function.overload)
     for node in (node for node in nodes if (node.domain, node.op_type) in own):
-        node.op_type, node.domain = names("F", f"{node.domain}.{node.op_type}"), DOMAIN
-        node.overload = names("o", node.overload)
+        node.op_type = names(FUNCTION, f"{node.domain}.{node.op_type}")
+        node.domain = DOMAIN
+        node.overload = names(OVERLOAD, node.overload)
         for attribute in node.attribute:
-            attribute.name = names("a", attribute.name)
+            attribute.name = names(ATTRIBUTE, attribute.name)
     for imports in _imports(model):
         if not any(entry.domain == DOMAIN for entry in imports):
             imports.add(domain=DOMAIN, version=1)
@@ -114,20 +147,20 @@ def _rename_values(model: ModelProto, names: _Names) -> None:
     domains = {"", "ai.onnx", *(function.domain for function in model.functions)}
     for body, attributes in bodies(model):
         for node in body.node:
-            node.name = names("n", node.name)
+            node.name = names(NODE, node.name)
             for field in (node.input, node.output):
-                field[:] = [names("t", name) for name in field]
+                field[:] = [names(VALUE, name) for name in field]
             domains.add(node.domain)
         _rename_interface(body, names)
         for attribute in (each for each in attributes if each.HasField("tp") or each.type_protos):
             for declared in attribute.type_protos or [attribute.tp]:
                 _rename_axes(declared, names)
     for tensor in (*tensors(model), *sparse_indices(bodies(model))):
-        tensor.name = names("t", tensor.name)
-    for binding in (
-        each for info in model.training_info for each in (*info.initialization_binding, *info.update_binding)
-    ):
-        binding.key, binding.value = names("t", binding.key), names("t", binding.value)
+        tensor.name = names(VALUE, tensor.name)
+    for info in model.training_info:
+        for binding in (*info.initialization_binding, *info.update_binding):
+            binding.key = names(VALUE, binding.key)
+            binding.value = names(VALUE, binding.value)
     for imports in _imports(model):
         for entry in [entry for entry in imports if entry.domain not in domains]:
             imports.remove(entry)
@@ -136,13 +169,13 @@ def _rename_values(model: ModelProto, names: _Names) -> None:
 def _rename_interface(body: GraphProto | FunctionProto, names: _Names) -> None:
     infos = list(body.value_info)
     if isinstance(body, GraphProto):
-        body.name = names("g", body.name)
+        body.name = names(GRAPH, body.name)
         infos += [*body.input, *body.output]
     else:
         for field in (body.input, body.output):
-            field[:] = [names("t", name) for name in field]
+            field[:] = [names(VALUE, name) for name in field]
     for info in infos:
-        info.name = names("t", info.name)
+        info.name = names(VALUE, info.name)
         _rename_axes(info.type, names)
 
 
@@ -150,11 +183,14 @@ def _rename_axes(declared: TypeProto, names: _Names) -> None:
     if declared.denotation:
         declared.ClearField("denotation")
     kind = declared.WhichOneof("value")
-    inner = getattr(declared, kind) if kind else None
-    for dim in inner.shape.dim if inner and hasattr(inner, "shape") else ():
+    if not kind:
+        return
+    inner = getattr(declared, kind)
+    dims = inner.shape.dim if hasattr(inner, "shape") else ()
+    for dim in dims:
         dim.ClearField("denotation")
         if dim.dim_param:
-            dim.dim_param = _WORD.sub(lambda word: names("d", word[0]), str(dim.dim_param))
+            dim.dim_param = _WORD.sub(lambda word: names(AXIS, word[0]), str(dim.dim_param))
     for field in ("elem_type", "value_type"):
         if isinstance(element := getattr(inner, field, None), TypeProto):
             _rename_axes(element, names)

@@ -1,10 +1,11 @@
 """Carry the names of a model's data files through `strip`, since loaders look for them by name."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from onnx import TensorProto
 
 from onnxinit.graph.nodes import Graph
+from onnxinit.passes.job import Job
 from onnxinit.storage.model import ORIGIN, notes
 
 
@@ -14,14 +15,23 @@ def list_data_files(graph: Graph, rename: Callable[[str], str]) -> dict[str, lis
     for key, tensor in _tensors(graph):
         if origin := notes(tensor).get(ORIGIN):
             files.setdefault(rename(origin), []).append(key)
-    return {name: keys if position else [] for position, (name, keys) in enumerate(files.items())}
+    if files:
+        files[next(iter(files))] = []
+    return files
 
 
-def note_data_files(graph: Graph, files: Mapping[str, list[str]]) -> None:
+def restore_data_file_names(job: Job) -> bool:
+    """Note on each tensor of a stripped model the file that it came from."""
+    files: dict[str, list[str]] = job.history.stripped.get("data_files", {})
+    if not files:
+        return False
+    first = next(iter(files))
     origins = {key: name for name, keys in files.items() for key in keys}
-    for key, tensor in _tensors(graph) if files else ():
-        if (own := notes(tensor)) and ORIGIN not in own:
-            tensor.external_data.add(key=ORIGIN, value=origins.get(key, next(iter(files))))
+    for key, tensor in _tensors(job.context.graph):
+        own = notes(tensor)
+        if own and ORIGIN not in own:
+            tensor.external_data.add(key=ORIGIN, value=origins.get(key, first))
+    return False
 
 
 def _tensors(graph: Graph) -> Iterator[tuple[str, TensorProto]]:

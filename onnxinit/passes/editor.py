@@ -1,32 +1,34 @@
-"""Changes to a graph's structure: new initializers, and a copy of a tensor for readers that disagree."""
+"""Add names, initializers and nodes to a graph."""
 
-from itertools import pairwise
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
-
+from onnxinit.draw.encode import Encoded
+from onnxinit.draw.values import Draw
 from onnxinit.graph.flat import FIRST_IR_WITHOUT_INPUTS
-from onnxinit.graph.nodes import Graph, Node
+from onnxinit.graph.nodes import Node
+from onnxinit.graph.stored import Stored
+from onnxinit.storage.model import Model
 from onnxinit.storage.tensors import bodies
-from onnxinit.verdicts.findings import Finding
 
 
 class Editor:
-    """After any edit, the index is out of date."""
+    """After any of its edits, the index is out of date."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.model = graph.model
+    def __init__(self, model: Model) -> None:
+        self.model = model
         self._taken: set[str] = set()
         self._tries: dict[str, int] = {}
-        for body, _ in bodies(self.model.proto):
+        for body, _ in bodies(model.proto):
             self._taken.update(name for node in body.node for name in (*node.input, *node.output))
             self._taken.update(info.name for info in body.value_info)
             if isinstance(body, GraphProto):
-                self._taken.update(entry.name for entry in (*body.input, *body.initializer))  # type: ignore[attr-defined]
+                self._taken.update(info.name for info in body.input)
+                self._taken.update(tensor.name for tensor in body.initializer)
                 self._taken.update(sparse.values.name for sparse in body.sparse_initializer)
             else:
                 self._taken.update(body.input)
 
-    def fresh(self, wanted: str) -> str:
+    def unused_name(self, wanted: str) -> str:
         name = wanted
         while name in self._taken:
             self._tries[wanted] = self._tries.get(wanted, 0) + 1
@@ -35,46 +37,23 @@ class Editor:
         return name
 
     def add_initializer(self, name: str, data_type: int, shape: tuple[int, ...]) -> TensorProto:
-        """Add it to the main graph, where every subgraph sees it."""
+        """Add one without values to the main graph, where every subgraph sees it."""
         graph = self.model.proto.graph
         if self.model.proto.ir_version < FIRST_IR_WITHOUT_INPUTS:
             graph.input.append(helper.make_tensor_value_info(name, data_type, shape))
         return graph.initializer.add(name=name, data_type=data_type, dims=shape)
 
-    def split(self, finding: Finding) -> str:
-        """Give these readers a copy of the tensor, and of any nodes on the way that they share with others."""
-        stored = finding.stored
-        name = self.fresh(f"{stored.name}_{finding.verdict.role}")
-        tensor = self.add_initializer(name, stored.data_type, stored.shape)
-        tensor.CopyFrom(
-            numpy_helper.from_array(stored.read().reshape(stored.shape))
-            if isinstance(stored.proto, AttributeProto)
-            else stored.proto
-        )
-        tensor.name = name
-        copies: dict[tuple[int, int, str], NodeProto] = {}  # by the node, its input, and what that now is
-        for path in finding.copy_at:
-            reader, feed = path[-1].node, name
-            assert reader
-            for hop, following in pairwise(path):
-                assert hop.node and following.node
-                if (key := (id(hop.node), hop.slot, feed)) not in copies:
-                    copies[key] = self._repeat(hop.node, hop.slot, feed)
-                feed = copies[key].output[hop.node.outputs.index(following.node.inputs[following.slot])]
-            reader.proto.input[path[-1].slot if reader.slot is None else reader.slot] = feed
-        return name
-
-    def _repeat(self, node: Node, slot: int, feed: str) -> NodeProto:
-        """Put a copy of the node right after it, with one input changed."""
-        copy = NodeProto()
-        copy.CopyFrom(node.proto)
-        copy.input[slot] = feed
-        copy.output[:] = [self.fresh(name) if name else "" for name in copy.output]
-        if copy.name:
-            copy.name = next(filter(None, copy.output))
-        self.insert_after(node, copy)
-        return copy
+    def add_filled(self, wanted_name: str, data_type: int, shape: tuple[int, ...], value: float) -> str:
+        """Add an initializer that holds one value throughout, and return its name."""
+        tensor = self.add_initializer(self.unused_name(wanted_name), data_type, shape)
+        fill_with(Stored(self.model, tensor.name, tensor), value)
+        return tensor.name
 
     def insert_after(self, node: Node, new: NodeProto) -> None:
-        nodes = node.scope.proto.node
-        nodes.insert(next(at for at, proto in enumerate(nodes) if proto is node.proto) + 1, new)
+        protos = node.scope.proto.node
+        position = next(position for position, proto in enumerate(protos) if proto is node.proto)
+        protos.insert(position + 1, new)
+
+
+def fill_with(stored: Stored, value: float) -> None:
+    stored.assign(Encoded(Draw(value), stored.size, stored.dtype, stored.bits))

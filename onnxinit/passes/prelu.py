@@ -1,70 +1,49 @@
 """Swap each Relu for a PRelu with a slope on the channel axis."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import ml_dtypes
-from onnx import TensorProto
+from onnx import NodeProto
 
-from onnxinit.draw.encode import Encoded
-from onnxinit.draw.rules import DEFAULT_SLOPE
-from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph, Node, Value, origin, scalar
+from onnxinit.graph.nodes import Node, Value, origin
 from onnxinit.graph.shapes import Shape, Shapes
 from onnxinit.init.choice import Choice
 from onnxinit.ops.facts import Kind, Trait
 from onnxinit.passes.editor import Editor
+from onnxinit.passes.job import Job
+from onnxinit.passes.prelu_obstacles import find_obstacle
 from onnxinit.results import ReluReport
-from onnxinit.runtime.devices import CPU, Device
-from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.probe.shapes import observe_shapes
-from onnxinit.storage.tensors import bits_of, dtype_of
+from onnxinit.storage.tensors import dtype_of
 from onnxinit.structure.channels import Channels, find_channels
 
-_OPSETS: dict[int, range] = {  # at which ONNX Runtime has a PRelu wherever it has a Relu
-    TensorProto.FLOAT: range(7, 999),
-    TensorProto.FLOAT16: range(7, 999),
-    TensorProto.BFLOAT16: range(16, 999),
-    TensorProto.DOUBLE: range(16, 19),
-}
+SlopeShape = tuple[tuple[int, ...], str | None]  # with the reason, if all channels have to share one slope
 
 
-def swap_relus(
-    maker: InputMaker, chosen_by: Callable[[Node], bool], slope: float, shared: bool, device: Device = CPU
-) -> tuple[tuple[ReluReport, ...], list[str]]:
-    """Return a report on each Relu, and the names of the new slopes."""
-    graph = maker.graph
-    relus = [node for node in graph.nodes if node.has(Trait.RECTIFIES) and node.input(0) and node.output]
-    declared, editor = Shapes(graph), Editor(graph)
-    types = declared.data_types() if relus else {}
-    obstacles: dict[int, str | None] = defaultdict(lambda: None)  # A function's Relu is one node for all its calls.
-    chosen = {id(node.proto) for node in relus if chosen_by(node)}
-    for node in relus:
-        assert node.output
-        obstacles[id(node.proto)] = obstacles[id(node.proto)] or _obstacle(
-            node, graph, types[node.output], slope, device
-        )
-    swapped = [node for node in relus if id(node.proto) in chosen and not obstacles[id(node.proto)]]
-    shapes, channels = (declared, {}) if shared or not swapped else _channels(maker, swapped, declared)
-    reports, names, formals = [], [], dict[tuple[int, ...], tuple[str, int]]()
-    for node in relus:
-        assert node.output
-        if reason := obstacles[id(node.proto)] or (None if id(node.proto) in chosen else "not chosen"):
-            reports.append(ReluReport(node.name, False, None, reason))
-            continue
-        shape, why_shared = _slope_shape(channels.get(node.output), shapes.inferred(node.output))
-        data_type = types[node.output]
-        if abs(slope) > float(ml_dtypes.finfo(dtype_of(data_type)).max):
-            raise OnnxInitError(f"The slope {slope} does not fit {dtype_of(data_type).name}. Pass a smaller --slope.")
-        tensor = editor.add_initializer(editor.fresh(f"{node.name}.slope"), data_type, shape)
-        graph.model.assign(tensor, Encoded(Draw(slope), max(shape, default=1), dtype_of(data_type), bits_of(data_type)))
-        _connect(node, tensor.name, editor, formals)
-        names.append(tensor.name)
-        reports.append(ReluReport(node.name, True, shape, None if shared else why_shared))
-    fused = (node for node in graph.nodes if Trait.RECTIFIES in node.fused_traits)
-    return (*reports, *(ReluReport(node.name, False, None, f"it is fused into a {node.op}") for node in fused)), names
+def swap_relus(job: Job) -> bool:
+    graph = job.context.graph
+    relus = {node: node.output for node in graph.nodes if node.has(Trait.RECTIFIES) and node.input(0) and node.output}
+    reasons = _reasons_to_stay(job, relus)
+    swapped = {node: output for node, output in relus.items() if node not in reasons}
+    shapes = _slope_shapes(job, swapped) if swapped else {}
+    swapper = _Swapper(job)
+    reports = []
+    for node, output in relus.items():
+        if node in reasons:
+            reports.append(ReluReport(node.name, False, None, reasons[node]))
+        else:
+            shape, why_shared = shapes[node]
+            swapper.swap(node, job.context.data_types[output], shape)
+            reports.append(ReluReport(node.name, True, shape, why_shared))
+    for node in graph.nodes:
+        if Trait.RECTIFIES in node.fused_traits:
+            reports.append(ReluReport(node.name, False, None, f"it is fused into a {node.op}"))
+    job.relus = tuple(reports)
+    if not swapped:
+        job.notes.append(f"--prelu swapped nothing: {why_none_swapped(reports)}.")
+    return bool(swapped)
 
 
 def why_none_swapped(relus: Sequence[ReluReport]) -> str:
@@ -73,115 +52,127 @@ def why_none_swapped(relus: Sequence[ReluReport]) -> str:
     return f"no Relu can be swapped. {relus[0].name!r} stays because {relus[0].reason}"
 
 
-def _channels(maker: InputMaker, relus: list[Node], declared: Shapes) -> tuple[Shapes, dict[Value, Channels]]:
+def _reasons_to_stay(job: Job, relus: dict[Node, Value]) -> dict[Node, str]:
+    """A function's Relu is one proto for all its calls, so they stay or go together."""
+    # Under `reinit --prelu` the patterns are about tensors, so there a Relu goes with the layer before it.
+    by_layer = job.options.slopes.prelu
+    chosen = {id(node.proto) for node in relus if _is_chosen(node, job.choice, by_layer)}
+    obstacles: dict[int, str] = {}
+    for node, output in relus.items():
+        if id(node.proto) not in obstacles and (obstacle := find_obstacle(job, node, output)):
+            obstacles[id(node.proto)] = obstacle
+    reasons = {}
+    for node in relus:
+        if id(node.proto) in obstacles:
+            reasons[node] = obstacles[id(node.proto)]
+        elif id(node.proto) not in chosen:
+            reasons[node] = "not chosen"
+    return reasons
+
+
+def _is_chosen(relu: Node, choice: Choice, by_layer: bool) -> bool:
+    """Patterns match a Relu and its output, or with `by_layer` also the layer before it and that one's tensors."""
+    if choice.is_everything:
+        return True
+    names = [relu.name, *filter(None, [relu.proto.name]), *relu.proto.output]
+    op_types = [relu.op]
+    if layer := _layer_before(relu):
+        op_types += [layer.op, *layer.facts.plain_names]
+        if by_layer:
+            names += [layer.name, *(stored.name for stored in map(origin, layer.inputs) if stored)]
+    # All three are asked, so that each pattern that matches counts as used.
+    has_type = not choice.op_types or choice.op_types.match(op_types)
+    is_wanted = not choice.only or choice.only.match(names)
+    is_kept = choice.keep.match(names)
+    return has_type and is_wanted and not is_kept
+
+
+def _layer_before(relu: Node) -> Node | None:
+    def step(node: Node) -> list[Node]:
+        makers = map(walks.maker, walks.activations(node)[:1])
+        return [each for each in makers if each]
+
+    before = walks.walk(step(relu), step, walks.MAX_STEPS)
+    return next((node for node in before if node.facts.kind is Kind.LAYER), None)
+
+
+def _slope_shapes(job: Job, relus: dict[Node, Value]) -> dict[Node, SlopeShape]:
+    if job.options.slopes.channel_shared:
+        return {node: (_shared_shape(job.context.shapes.inferred(output)), None) for node, output in relus.items()}
+    shapes, channels = _find_channels(job, relus)
+    return {node: _slope_shape(channels.get(output), shapes.inferred(output)) for node, output in relus.items()}
+
+
+def _find_channels(job: Job, relus: dict[Node, Value]) -> tuple[Shapes, dict[Value, Channels]]:
     """By inference from the inputs if that settles every Relu, else by a run, and only then by what is declared."""
-    graph, shapes = maker.graph, Shapes(maker.graph, observed={})
+    graph = job.context.graph
+    shapes = Shapes(graph, observed={})
     channels = find_channels(graph, shapes)
-    outputs = [node.output for node in relus if node.output]
+    outputs = relus.values()
     if all(shapes.inferred(value) is not None and value in channels and channels[value].size for value in outputs):
         return shapes, channels
-    observed = observe_shapes(maker)
-    for node in (node for node in relus if node.inputs[0] in observed and node.output):
-        observed[node.output] = observed[node.inputs[0]]  # type: ignore[index]
-    shapes = Shapes(graph, observed) if observed else declared
+    observed = observe_shapes(job.context, job.user_inputs)
+    if not observed:
+        return job.context.shapes, job.context.channels
+    for node, output in relus.items():
+        if (given := node.input(0)) and given in observed:
+            observed[output] = observed[given]
+    shapes = Shapes(graph, observed)
     return shapes, find_channels(graph, shapes)
 
 
-def chosen_relus(choice: Choice, by_layer: bool = False) -> Callable[[Node], bool]:
-    """Globs match a Relu and its output, or with `by_layer` also the layer that feeds it and that one's tensors."""
-
-    def is_chosen(node: Node) -> bool:
-        layer = _layer_before(node) if choice.op_types or by_layer else None
-        names = [node.name, *filter(None, [node.proto.name]), *node.proto.output]
-        if by_layer and layer:
-            names += [layer.name, *(stored.name for stored in map(origin, layer.inputs) if stored)]
-        typed = not choice.op_types or choice.op_types.match(
-            [node.op, *((layer.op, *layer.facts.plain_names) if layer else ())]
-        )
-        return all([typed, not choice.only or choice.only.match(names), not choice.keep.match(names)])
-
-    return is_chosen
+def _slope_shape(channels: Channels | None, shape: Shape | None) -> SlopeShape:
+    if not channels:
+        return _shared_shape(shape), "its channel axis is unknown"
+    if not channels.size:
+        return _shared_shape(shape), "its channel count is unknown"
+    axes_after = -1 - channels.axis
+    return (channels.size,) + (1,) * axes_after, None
 
 
-def _layer_before(node: Node) -> Node | None:
-    for _ in range(walks.MAX_STEPS):
-        given = walks.activations(node)
-        if not given or not (maker := walks.maker(given[0])):
-            return None
-        if (node := maker).facts.kind is Kind.LAYER:
-            return node
-    return None
+def _shared_shape(shape: Shape | None) -> tuple[int, ...]:
+    """Only a scalar broadcasts to a value whose rank may be 0."""
+    return (1,) if shape else ()
 
 
-def _obstacle(node: Node, graph: Graph, data_type: int, slope: float, device: Device) -> str | None:
-    imports = node.call.function.opset_import if node.call else ()
-    opset = next((entry.version for entry in imports if not entry.domain), graph.opsets[""])
-    if node.output and node.output.static:
-        return "it acts on a stored tensor, not on an activation"
-    if not data_type:
-        return "its type is unknown"
-    if data_type not in _OPSETS:
-        return f"it is {dtype_of(data_type).name}, which holds no fractional slope"
-    if opset not in _OPSETS[data_type]:
-        return f"ONNX Runtime has no {dtype_of(data_type).name} PRelu at opset {opset}"
-    if data_type == TensorProto.BFLOAT16 and device.provider.is_nvidia:
-        return "CUDA has a bfloat16 Relu and no such PRelu"
-    if walks.is_half_of_prelu(node):
-        return "it is part of a PReLU that is spelled out"
-    return _harm(node, slope or DEFAULT_SLOPE) if slope >= 0 else None  # Training moves a slope off 0.
+class _Swapper:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._editor = Editor(job.model)
+        # The name and the position of a function's new input, by the protos on the way from the Relu
+        self._new_inputs: dict[tuple[int, ...], tuple[str, int]] = {}
+
+    def swap(self, relu: Node, data_type: int, shape: tuple[int, ...]) -> None:
+        slope = self._job.options.slopes.slope
+        dtype = dtype_of(data_type)
+        if abs(slope) > float(ml_dtypes.finfo(dtype).max):
+            raise OnnxInitError(f"The slope {slope} does not fit {dtype.name}. Pass a smaller --slope.")
+        name = self._editor.add_filled(f"{relu.name}.slope", data_type, shape, slope)
+        self._job.add_new_tensors([name])
+        relu.proto.op_type = "PRelu"
+        self._connect(relu, name)
+
+    def _connect(self, relu: Node, slope: str) -> None:
+        """Inside a function, the slope is one more input of each function on the way, so each call has its own."""
+        reader = relu.proto
+        position = 1
+        call = relu.call
+        path: tuple[int, ...] = ()
+        while call:
+            path = (*path, id(reader))
+            if path not in self._new_inputs:
+                name = self._editor.unused_name("slope")
+                self._new_inputs[path] = name, len(call.function.input)
+                call.function.input.append(name)
+            name, outer_position = self._new_inputs[path]
+            _set_input(reader, position, name)
+            reader = call.proto
+            position = outer_position
+            call = call.caller
+        _set_input(reader, position, slope)
 
 
-def _harm(node: Node, slope: float) -> str | None:
-    """What its new negative outputs would break, or what would cut them off again."""
-
-    def passes(reader: Node) -> bool:
-        shifts = reader.has(Trait.ADDS) and len(walks.activations(reader)) == 1
-        return not reader.facts.as_float and (shifts or reader.facts.kind in (Kind.MOVE, Kind.POOL))
-
-    for reader in walks.downstream(node.output, passes):
-        if reader.has(Trait.NEEDS_POSITIVE):
-            return f"it guards a {reader.op} against negative values"
-        if reader.has(Trait.QUANTIZES) and _clips(reader, slope):
-            return "the quantizer after it has no room for negative values"
-    ends = [reader for reader in walks.downstream(node.output, walks.moves) if not walks.moves(reader)]
-    if ends and node.output and not node.output.is_output and all(map(_has_floor_at_zero, ends)):
-        return f"the {ends[0].op} after it would cut off its slope"
-    return None
-
-
-def _has_floor_at_zero(node: Node) -> bool:
-    floor = node.attribute("min", scalar(node.input(1))) if node.has(Trait.CLIPS) else None
-    return floor is not None and floor >= 0
-
-
-def _clips(quantizer: Node, slope: float) -> bool:
-    point = origin(quantizer.input(2))
-    if point is None:
-        return dtype_of(quantizer.attribute("output_dtype") or TensorProto.UINT8).name.startswith("u")
-    if point.is_float or point.absent:
-        return not point.is_float
-    quantized, zero = ml_dtypes.iinfo(point.dtype), int(point.read().astype(int).min())
-    return bool(zero - quantized.min < min(slope, 1) * (quantized.max - zero))
-
-
-def _slope_shape(channels: Channels | None, shape: Shape | None) -> tuple[tuple[int, ...], str | None]:
-    if channels and channels.size:
-        return (channels.size, *[1] * (-1 - channels.axis)), None
-    return (1,) if shape else (), f"its channel {'count' if channels else 'axis'} is unknown"
-
-
-def _connect(node: Node, slope: str, editor: Editor, formals: dict[tuple[int, ...], tuple[str, int]]) -> None:
-    """Inside a function, the slope is one more input of each function on the way, so each call has its own."""
-    reader, position, call, path = node.proto, 1, node.call, tuple[int, ...]()
-    node.proto.op_type = "PRelu"
-    while True:
-        reader.input.extend([""] * (position + 1 - len(reader.input)))
-        if not call:
-            reader.input[position] = slope
-            return
-        path = (*path, id(reader))
-        if path not in formals:
-            formals[path] = editor.fresh("slope"), len(call.function.input)
-            call.function.input.append(formals[path][0])
-        reader.input[position] = formals[path][0]
-        reader, position, call = call.proto, formals[path][1], call.caller
+def _set_input(proto: NodeProto, position: int, name: str) -> None:
+    while len(proto.input) <= position:
+        proto.input.append("")
+    proto.input[position] = name

@@ -1,6 +1,6 @@
 """Take a model's learned values out by name, and put such values back in."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 from onnx import TensorProto
@@ -8,17 +8,17 @@ from onnx import TensorProto
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph.nodes import Graph
 from onnxinit.graph.stored import PLAIN_ATTRIBUTES, Stored, is_float
-from onnxinit.init.prepare import Prepared
+from onnxinit.init.selection import Selection
 from onnxinit.storage.checksums import tensor_checksum
-from onnxinit.storage.payloads import Payload, whole
+from onnxinit.storage.payloads import whole
 from onnxinit.storage.tensors import bits_of, dtype_of, name_of
 from onnxinit.storage.weights import Weight
 from onnxinit.verdicts.findings import Finding
 
-NAMES_LISTED = 10
+NAMES_LISTED = 10  # enough to show how a checkpoint names its tensors
 
 
-def weights_of(prepared: Prepared, findings: Iterable[Finding]) -> dict[str, Weight]:
+def weights_of(selection: Selection, findings: Iterable[Finding]) -> dict[str, Weight]:
     """These readers still return the old values after the tensors are replaced."""
     weights = {}
     for stored in (finding.stored for finding in findings):
@@ -26,32 +26,34 @@ def weights_of(prepared: Prepared, findings: Iterable[Finding]) -> dict[str, Wei
             weight = Weight(stored.data_type, stored.shape, stored.payload)
         else:
             weight = Weight.of(stored.read().reshape(stored.shape))
-        weights[stored.key] = weight._replace(is_random=prepared.is_random(stored))
+        weights[stored.key] = weight._replace(is_random=selection.is_random(stored))
     return weights
 
 
 class _Transposed:
-    """A matrix, which is read whole to turn it."""
+    """A matrix, which is read whole to transpose it."""
 
     def __init__(self, weight: Weight) -> None:
-        self.weight, self.nbytes, self.chunk_bytes = weight, weight.payload.nbytes, weight.payload.nbytes
+        self.weight = weight
+        self.nbytes = weight.payload.nbytes
+        self.chunk_bytes = self.nbytes
 
     def chunk(self, index: int) -> bytes:
         matrix = np.frombuffer(whole(self.weight.payload), dtype_of(self.weight.data_type))
         return matrix.reshape(self.weight.shape).T.tobytes()
 
 
-def tied_weights(prepared: Prepared, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+def tied_weights(selection: Selection, weights: Mapping[str, Weight]) -> dict[str, Weight]:
     """A checkpoint holds a tied weight once. Return it for each copy in the model that is not given itself."""
-    learned = [finding.stored for finding in prepared.chosen_in_order() if finding.stored.size > 1]
-    given = {prepared.identity(stored).table: stored for stored in learned if stored.key in weights}
+    learned = [finding.stored for finding in selection.chosen_in_order() if finding.stored.size > 1]
+    given = {selection.identities.of(stored).table: stored for stored in learned if stored.key in weights}
     found = {}
     for stored in (each for each in learned if each.key not in weights):
-        identity = prepared.identity(stored)
+        identity = selection.identities.of(stored)
         if not (other := given.get(identity.table)):
             continue
         weight = weights[other.key]
-        if identity.transposed != prepared.identity(other).transposed and stored.bits >= 8:
+        if identity.transposed != selection.identities.of(other).transposed and stored.bits >= 8:
             weight = weight._replace(shape=weight.shape[::-1], payload=_Transposed(weight))
         if _fits(weight._replace(shape=stored.shape), stored) and other.size == stored.size:
             found[stored.key] = weight._replace(shape=stored.shape)
@@ -67,10 +69,12 @@ class _Cast:
     """Floats of another width."""
 
     def __init__(self, name: str, weight: Weight, dtype: np.dtype[np.generic]) -> None:
-        self.name, self.payload, self.given, self.dtype = name, weight.payload, dtype_of(weight.data_type), dtype
-        self.nbytes, self.chunk_bytes = (
-            size // self.given.itemsize * dtype.itemsize for size in (self.payload.nbytes, self.payload.chunk_bytes)
-        )
+        self.name = name
+        self.payload = weight.payload
+        self.given = dtype_of(weight.data_type)
+        self.dtype = dtype
+        self.nbytes = self.payload.nbytes // self.given.itemsize * dtype.itemsize
+        self.chunk_bytes = self.payload.chunk_bytes // self.given.itemsize * dtype.itemsize
 
     def chunk(self, index: int) -> bytes:
         values = np.frombuffer(self.payload.chunk(index), self.given)
@@ -84,35 +88,46 @@ class _Cast:
 def find_targets(graph: Graph, weights: Mapping[str, Weight]) -> dict[str, Stored]:
     """Return the model's tensor for each weight, or raise an error that lists all that do not fit."""
     known = {stored.key: stored for stored, *_ in graph.holdings}
-    for node in graph.nodes if not known.keys() >= weights.keys() else ():  # A neutral attribute is not in the index.
-        for name, attribute in node.attributes.items():
-            if (key := f"{node.name}.{name}") in weights and key not in known and attribute.type in PLAIN_ATTRIBUTES:
-                known[key] = Stored(graph.model, key, attribute)
+    if not known.keys() >= weights.keys():
+        known = _neutral_attributes(graph, weights) | known
     lacking = [name for name in weights if name not in known]
     misfits = [
         f"{name!r} is {_spelled(weight.data_type, weight.shape)} and must be {_spelled(stored.data_type, stored.shape)}"
         for name, weight in weights.items()
         if (stored := known.get(name)) and not _fits(weight, stored)
     ]
-    if lacking or misfits:
-        more = [f"{len(misfits) - NAMES_LISTED} more do not fit"] * (len(misfits) > NAMES_LISTED)
-        problems = [f"the model has no {some(lacking, NAMES_LISTED)}"] * bool(lacking) + misfits[:NAMES_LISTED] + more
+    problems = misfits[:NAMES_LISTED]
+    if lacking:
+        problems.insert(0, f"the model has no {some(lacking, NAMES_LISTED)}")
+    if len(misfits) > NAMES_LISTED:
+        problems.append(f"{len(misfits) - NAMES_LISTED} more do not fit")
+    if problems:
         raise OnnxInitError(f"Cannot refit: {'; '.join(problems)}. `onnxinit inspect` lists its names and shapes.")
     return {name: known[name] for name in weights}
+
+
+def _neutral_attributes(graph: Graph, keys: Container[str]) -> dict[str, Stored]:
+    """An attribute that holds a plain number is not in the index, though it may be given a learned one."""
+    found: dict[str, Stored] = {}
+    for node in graph.nodes:
+        for name, attribute in node.attributes.items():
+            key = f"{node.name}.{name}"
+            if key in keys and attribute.type in PLAIN_ATTRIBUTES:
+                found.setdefault(key, Stored(graph.model, key, attribute))
+    return found
 
 
 def put_back(stored: Stored, weight: Weight) -> None:
     if stored.is_text:
         stored.assign_text(list(TensorProto.FromString(whole(weight.payload)).string_data))
+    elif stored.size and weight.data_type == stored.data_type:
+        stored.assign(weight.payload)
     elif stored.size:
-        payload: Payload = (
-            weight.payload if weight.data_type == stored.data_type else _Cast(stored.key, weight, stored.dtype)
-        )
-        stored.assign(payload)
+        stored.assign(_Cast(stored.key, weight, stored.dtype))
 
 
 def _fits(weight: Weight, stored: Stored) -> bool:
-    """Floats under 16 bits are codes, which mean nothing without their scale."""
+    """Floats under 16 bits are quantized values, which mean nothing without their scale."""
     are_real = all(is_float(each) and bits_of(each) >= 16 for each in (weight.data_type, stored.data_type))
     return weight.shape == stored.shape and (weight.data_type == stored.data_type or are_real)
 

@@ -1,6 +1,7 @@
 """Rebuild the rotary caches of a model whose data file is missing (Su et al., arXiv 2104.09864)."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,8 +12,8 @@ import numpy as np
 from onnxinit.errors import some
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
+from onnxinit.passes.job import Job
 from onnxinit.storage.payloads import Readable
-from onnxinit.verdicts.findings import Analysis
 
 DEFAULT_BASE = 10000.0  # the paper's
 CONFIGURATIONS = ("config.json", "genai_config.json")
@@ -23,29 +24,37 @@ class Rotary(Readable):
     """Row p holds the cosines or the sines of p * base ** (-i / width)."""
 
     def __init__(self, like: Stored, base: float, is_sine: bool) -> None:
-        self.dtype, self.width, self.nbytes = like.dtype, like.shape[-1], like.size * like.dtype.itemsize
-        self.frequencies, self.wave = base ** -(np.arange(self.width) / self.width), np.sin if is_sine else np.cos
+        self.dtype = like.dtype
+        self.width = like.shape[-1]
+        self.nbytes = like.size * like.dtype.itemsize
+        self.frequencies = base ** -(np.arange(self.width) / self.width)
+        self.wave = np.sin if is_sine else np.cos
 
     def read(self, start: int, stop: int) -> bytes:
         row_bytes = self.width * self.dtype.itemsize
-        angles = np.outer(np.arange(start // row_bytes, -(-stop // row_bytes)), self.frequencies)
-        return bytes(self.wave(angles).astype(self.dtype).tobytes()[start % row_bytes :][: stop - start])
+        first_row, skipped_bytes = divmod(start, row_bytes)
+        angles = np.outer(np.arange(first_row, math.ceil(stop / row_bytes)), self.frequencies)
+        rows: bytes = self.wave(angles).astype(self.dtype).tobytes()
+        return rows[skipped_bytes : skipped_bytes + stop - start]
 
 
-def rebuild_rotary_caches(analysis: Analysis) -> list[str]:
-    """Return a note on each base that was used."""
+def rebuild_rotary_caches(job: Job) -> bool:
+    if not job.model.absent_bytes or job.history.stripped:
+        return False
     rebuilt: dict[tuple[float, str], list[str]] = {}
-    for finding in analysis.findings:
-        stored, use = finding.stored, finding.uses[0]
+    for finding in job.analysis.findings:
+        stored = finding.stored
+        use = finding.uses[0]
         if stored.absent and stored.is_float and len(stored.shape) == 2 and use.role is Role.FORMULA and use.end.node:
             wave = use.end.node.facts.input_names[use.end.slot]
-            base, origin = _base(analysis.graph.model.path, "local" in stored.name)
+            base, origin = _base(job.model.path, "local" in stored.name)
             stored.assign(Rotary(stored, base, wave.startswith("sin")))
             rebuilt.setdefault((base, origin), []).append(stored.name)
-    return [
-        f"The rotary caches {some(names)} were rebuilt with the base {base:g}, {origin}, and no scaling."
-        for (base, origin), names in rebuilt.items()
-    ]
+    for (base, origin), names in rebuilt.items():
+        job.notes.append(
+            f"The rotary caches {some(names)} were rebuilt with the base {base:g}, {origin}, and no scaling."
+        )
+    return bool(rebuilt)
 
 
 def _base(model: Path | None, is_local: bool) -> tuple[float, str]:

@@ -10,80 +10,73 @@ from onnxinit.draw.rules import DEFAULT_SLOPE
 from onnxinit.draw.values import Draw
 from onnxinit.graph.stored import Stored
 from onnxinit.init.fill import reset_counts
-from onnxinit.init.inherit import input_stride
+from onnxinit.init.inherit import marked_sparsity
 from onnxinit.init.masks import Masked, mask_depth
-from onnxinit.init.prepare import Prepared
 from onnxinit.init.scales import reset_zero_points
+from onnxinit.init.selection import Selection
 from onnxinit.ops.facts import COUNTED, Role
+from onnxinit.passes.job import Job
 from onnxinit.storage import recipe
 from onnxinit.storage.ledger import NewLedger
 from onnxinit.storage.load import SPARSE, WEIGHTLESS
 from onnxinit.storage.model import DATA_FILE, HOME, Model, clear, notes
 from onnxinit.storage.payloads import InMemory
 from onnxinit.storage.tensors import tensors
-from onnxinit.structure.quantization import Quantized
-from onnxinit.verdicts.findings import NEUTRAL
+from onnxinit.verdicts.findings import NEUTRAL, Finding
 
 _TENSOR_MARK = re.compile(rf" ?{WEIGHTLESS}(/\w*)?$")
 _MODEL_MARK = re.compile(rf"(-?{WEIGHTLESS})+$")
+_BLANK_VALUES = NEUTRAL | {Role.CODING: 1, Role.SLOPE: DEFAULT_SLOPE}  # Any other role gets 0.
 
 
-def strip(prepared: Prepared, data_files: dict[str, list[str]]) -> NewLedger:
-    random, emptied = prepared.random_once_replaced(), set[str]()
-    model, blanked = prepared.analysis.graph.model, []
-    external = prepared.external or bool(model.data_files)
-    reset_zero_points(prepared)
-    reset_counts(prepared)
-    zero_points = {
-        point for quantized in prepared.requantized for point in quantized.zero_points if _stays(quantized, point)
-    }
-    for finding in prepared.analysis.findings:
-        stored, role = finding.stored, finding.verdict.role
-        if finding not in prepared.chosen or stored in zero_points:
+def remove_values(job: Job, data_files: dict[str, list[str]]) -> NewLedger:
+    """The last step of `strip`, after which the model cannot be analysed. `data_files` goes into the recipe."""
+    selection = job.selection
+    random = selection.random_once_replaced()
+    reset_zero_points(selection)
+    reset_counts(selection)
+    staying = _staying_zero_points(selection)
+    emptied = set()
+    blanked = []
+    for finding in selection.chosen_in_order():
+        if finding.stored in staying:
             continue
-        depth = mask_depth(finding)
-        if role in COUNTED:
-            blanked.append(stored.key)
-        elif isinstance(stored.proto, TensorProto) and stored.shape and not depth:
-            sparse = prepared.form(stored).sparse
-            _mark(stored.proto, bool(sparse) and sparse == (2, 4, input_stride(prepared.analysis, finding)))
-            emptied.add(stored.key)
-        else:  # An attribute has no place for the mark, and Polygraphy fails on a marked scalar.
-            value = 1 if role is Role.CODING else NEUTRAL.get(role, DEFAULT_SLOPE if role is Role.SLOPE else 0)
-            neutral = Encoded(Draw(value), stored.size, stored.dtype, stored.bits)
-            stored.assign(Masked(neutral, stored.snapshot(), depth) if depth else neutral)
-            blanked.append(stored.key)
-    for tensor in tensors(model.proto):
-        if notes(tensor).get(HOME) == DATA_FILE:
-            model.assign(tensor, model.payload(tensor) or InMemory(tensor.raw_data), "raw_data")
-    model.proto.doc_string = "-".join(filter(None, [model.proto.doc_string, WEIGHTLESS]))
-    forms = {key: form.recorded() for key, form in sorted(prepared.forms.items())}
-    learned = {finding.stored.key for finding in prepared.analysis.findings if finding.verdict.learned}
-    shared = {"ties": {key: tie for key, tie in prepared.ties.items() if key in learned}, "prefix": prepared.prefix}
-    storage: dict[str, object] = {"external": external} | ({"data_files": data_files} if data_files else {})
-    recipe.record(model.proto, recipe.STRIP, **shared, blanked=blanked, **storage, forms=forms)
-    ledger = prepared.ledger(random)
+        if _empty_or_blank(selection, finding):
+            emptied.add(finding.stored.key)
+        else:
+            blanked.append(finding.stored.key)
+    _move_into_model_file(job.model)
+    job.model.proto.doc_string = "-".join(filter(None, [job.model.proto.doc_string, WEIGHTLESS]))
+    _record(job, blanked, data_files)
+    ledger = selection.ledger(random)
     return replace(ledger, random={key: checksum for key, checksum in ledger.random.items() if key not in emptied})
 
 
-def is_marked(model: Model) -> bool:
-    return bool(model.absent_bytes) or WEIGHTLESS in str(model.proto.doc_string)
+def _staying_zero_points(selection: Selection) -> set[Stored]:
+    """A zero point that was just reset holds nothing learned, and is left unless it is a weight's long vector."""
+    staying: set[Stored] = set()
+    for quantized in selection.requantized:
+        staying.update(point for point in quantized.zero_points if not quantized.tensor or point.size == 1)
+    return staying
 
 
-def unmark(model: Model) -> None:
-    recipe.forget(model.proto, recipe.STRIP)
-    parts: list[tuple[ModelProto | TensorProto, re.Pattern[str]]] = [(model.proto, _MODEL_MARK)]
-    parts += ((tensor, _TENSOR_MARK) for tensor in tensors(model.proto))
-    for part, mark in parts:
-        if isinstance(part.doc_string, str) and WEIGHTLESS in part.doc_string:
-            part.doc_string = mark.sub("", part.doc_string)
-            if not part.doc_string:
-                part.ClearField("doc_string")
+def _empty_or_blank(selection: Selection, finding: Finding) -> bool:
+    """Return whether it was emptied. What cannot be is given a value that says nothing.
 
-
-def _stays(quantized: Quantized, point: Stored) -> bool:
-    """A zero point that was just reset holds nothing learned, and is left unless there are many of them."""
-    return not quantized.tensor or point.size == 1
+    An attribute has no place for the mark, Polygraphy fails on a marked scalar, and a mask has to stay.
+    """
+    stored = finding.stored
+    role = finding.verdict.role
+    if role in COUNTED:
+        return False
+    depth = mask_depth(finding)
+    if isinstance(stored.proto, TensorProto) and stored.shape and not depth:
+        sparse = selection.inherited_by(stored).sparse
+        _mark(stored.proto, is_sparse=sparse is not None and sparse == marked_sparsity(selection.analysis, finding))
+        return True
+    blank = Encoded(Draw(_BLANK_VALUES.get(role, 0)), stored.size, stored.dtype, stored.bits)
+    stored.assign(Masked(blank, stored.snapshot(), depth) if depth else blank)
+    return False
 
 
 def _mark(tensor: TensorProto, is_sparse: bool) -> None:
@@ -91,4 +84,44 @@ def _mark(tensor: TensorProto, is_sparse: bool) -> None:
     clear(tensor)
     tensor.raw_data = b""
     own = tensor.doc_string if isinstance(tensor.doc_string, str) and "/" not in tensor.doc_string else ""
-    tensor.doc_string = f"{own} {WEIGHTLESS}/{SPARSE * is_sparse}".lstrip()
+    mark = f"{WEIGHTLESS}/{SPARSE}" if is_sparse else f"{WEIGHTLESS}/"
+    tensor.doc_string = f"{own} {mark}".lstrip()
+
+
+def _move_into_model_file(model: Model) -> None:
+    for tensor in tensors(model.proto):
+        if notes(tensor).get(HOME) == DATA_FILE:
+            model.assign(tensor, model.payload(tensor) or InMemory(tensor.raw_data), "raw_data")
+
+
+def _record(job: Job, blanked: list[str], data_files: dict[str, list[str]]) -> None:
+    """docs/formats.md has the keys."""
+    selection = job.selection
+    learned = {finding.stored.key for finding in job.analysis.learned}
+    made: dict[str, object] = {
+        "ties": {key: tie for key, tie in selection.identities.ties.items() if key in learned},
+        "prefix": selection.identities.prefix,
+        "blanked": blanked,
+        "external": job.history.had_data_file or bool(job.model.data_files),
+    }
+    if data_files:
+        made["data_files"] = data_files
+    made["forms"] = {key: inherited.recorded() for key, inherited in sorted(selection.inherited.items())}
+    recipe.record(job.model.proto, recipe.STRIP, **made)
+
+
+def remove_marks(job: Job) -> bool:
+    proto = job.model.proto
+    if job.history.stripped or job.model.absent_bytes or WEIGHTLESS in str(proto.doc_string):
+        recipe.forget(proto, recipe.STRIP)
+        _remove_mark(proto, _MODEL_MARK)
+        for tensor in tensors(proto):
+            _remove_mark(tensor, _TENSOR_MARK)
+    return False
+
+
+def _remove_mark(part: ModelProto | TensorProto, mark: re.Pattern[str]) -> None:
+    if isinstance(part.doc_string, str) and WEIGHTLESS in part.doc_string:
+        part.doc_string = mark.sub("", part.doc_string)
+        if not part.doc_string:
+            part.ClearField("doc_string")

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxinit.errors import OnnxInitError
+from onnxinit.options import Options
+from onnxinit.passes.job import Job
 from onnxinit.results import Verification
 from onnxinit.runtime.devices import Device
-from onnxinit.runtime.inputs.user import Inputs, input_files
-from onnxinit.runtime.runner import Bench
+from onnxinit.runtime.inputs.user import input_files
+from onnxinit.runtime.runner import Runner, Sessions
+from onnxinit.runtime.session import choose_device
 from onnxinit.storage import paths, recipe
 from onnxinit.storage.checksums import sum_while_writing
 from onnxinit.storage.earlier import Earlier
@@ -19,90 +21,95 @@ from onnxinit.storage.ledger import NewLedger, Seal
 from onnxinit.storage.load import load
 from onnxinit.storage.model import Model
 from onnxinit.storage.stage import restrict, staging
-from onnxinit.storage.write import Progress, to_proto, write
+from onnxinit.storage.write import to_proto, write
+from onnxinit.structure.context import Context
+from onnxinit.verification.run import SKIPPED, Run
 
 Output = str | os.PathLike[str] | None
-Check = Callable[[Model, Bench], Verification]
-SKIPPED = Verification("skipped")
+Check = Callable[[Runner, Runner], Run]  # takes the staged model and its source, and raises if it finds a fault
+NameDataFile = Callable[[str], str]
 _TAGS = {recipe.REINIT: "reinit", recipe.STRIP: "stripped", recipe.PRELU: "prelu", recipe.REFIT: "refit"}
 
 
-@dataclass
+def verifying_device(options: Options) -> Device | None:
+    """Call it first: a bad device is refused at once, and ONNX Runtime starts while the model loads."""
+    if options.write.verify and not options.write.dry_run:
+        return choose_device(options.run.device)
+    return None
+
+
 class Destination:
-    """Made before the work starts, so that a bad output is refused at once."""
+    """Made before the model is edited, so that a bad output is refused at once."""
 
-    source: Model
-    output: Path | None
-    dry_run: bool
-    input_files: list[Path]
-    source_files: list[Path]
-    earlier: Earlier | None
-    # Within a folder, which is staged as a whole and keeps the names of its data files.
-    name_data: Callable[[str], str] | None = None
+    def __init__(self, job: Job, output: Output, command: str, name_data_file: NameDataFile | None = None) -> None:
+        """`name_data_file` is for a file in a folder, which is staged as a whole."""
+        self.source = job.model.copy()
+        self.output = _output_path(job.model, output, command)
+        self.source_files = job.model.files
+        self._job = job
+        self._name_data_file = name_data_file
+        self._input_files = input_files(job.options.run.inputs)
+        self._earlier: Earlier | None = None
+        if self.output:
+            paths.require_replaceable(self.output, [*self.source_files, *self._input_files])
+        if self.output and not job.options.write.dry_run:
+            self._earlier = Earlier(self.output)
+            self._earlier.require_no_loss(command, is_named=output is not None)
 
-    @classmethod
-    def of(
-        cls,
-        source: Model,
-        output: Output,
-        command: str,
-        dry_run: bool,
-        inputs: Inputs | None,
-        weights: Sequence[Path] = (),
-    ) -> "Destination":
-        """`weights` are files whose values go into the output, which is therefore no more readable than they."""
-        if isinstance(output, str) and (output == "-" or output.endswith(("/", os.sep))):
-            raise OnnxInitError(f"The output {output!r} is not a file's name. Pass one to -o.")
-        beside = source.path and paths.default_output(source.path, _TAGS[command], source.is_text)
-        path, given, earlier = beside if output is None else Path(output), input_files(inputs), None
-        if path:
-            paths.require_replaceable(path, [*source.files, *weights, *given])
-        if path and not dry_run:
-            earlier = Earlier(path)
-            earlier.require_no_loss(command, is_named=output is not None)
-        return cls(source.copy(), path, dry_run, given, [*source.files, *weights], earlier)
+    def add_source_files(self, files: Sequence[Path]) -> None:
+        """Their values go into the output, which must not replace them, and is no more readable than they are."""
+        self.source_files += files
+        if self.output:
+            paths.require_replaceable(self.output, files)
 
-    def deliver(
-        self,
-        model: Model,
-        ledger: NewLedger | None,
-        check: Check,
-        device: Device | None,
-        external: bool,
-        progress: Progress | None,
-    ) -> dict[str, Any]:
-        """Return the fields that every result has. `check` runs on the device, and raises if it finds a fault."""
-        fields = {"source": self.source.path, "output": self.output, "dry_run": self.dry_run, "verification": SKIPPED}
-        if self.dry_run:
-            return fields
+    def deliver(self, ledger: NewLedger | None, check: Check, in_data_file: bool = False) -> dict[str, Any]:
+        """Return the fields that every result has."""
+        model = self._job.model
+        options = self._job.options.write
+        fields = {"source": self.source.path, "output": self.output, "dry_run": options.dry_run}
+        if options.dry_run:
+            return fields | {"verification": SKIPPED}
         seal = Seal(model, ledger)
-
-        def checked(staged: Callable[[], Model]) -> Verification:
-            if device is None:
-                return SKIPPED
-            with Bench(device) as bench:
-                return check(staged(), bench)
-
         if not self.output:
-            verification = checked(lambda: model)
+            verification = self._verify(check, lambda: model)
             sum_while_writing(model)
-            seal.complete_proto(proto := to_proto(model))
+            proto = to_proto(model)
+            seal.complete_proto(proto)
             return fields | {"verification": verification, "model": proto}
         sum_while_writing(model)
-        with self._staging(self.output) as (path, name_data):
-            data_names = write(model, path, name_data, external, progress)
+        with self._staging(self.output) as (path, name_data_file):
+            data_names = write(model, path, name_data_file, in_data_file, options.progress)
             data_files = [path.parent / name for name in data_names]
             seal.complete_file(path, data_files)
             for written in (path, *data_files):
                 restrict(written, self.source_files)
-            verification = checked(lambda: load(path))
+            verification = self._verify(check, lambda: load(path))
         data_file = self.output.parent / data_names[0] if data_names else None
         return fields | {"verification": verification, "data_file": data_file}
 
+    def _verify(self, check: Check, load_staged: Callable[[], Model]) -> Verification:
+        if self._job.device is None:
+            return SKIPPED
+        with Sessions(self._job.device) as sessions:
+            subject = sessions.runner(Context(load_staged()))
+            source = sessions.runner(Context(self.source))
+            return check(subject, source).verification
+
     @contextmanager
-    def _staging(self, output: Path) -> Iterator[tuple[Path, Callable[[str], str]]]:
-        if self.name_data:
-            yield output, self.name_data
+    def _staging(self, output: Path) -> Iterator[tuple[Path, NameDataFile]]:
+        if self._name_data_file:
+            yield output, self._name_data_file
         else:
-            with staging(output, self.source_files, self.input_files, self.earlier) as stage:
+            with staging(output, self.source_files, self._input_files, self._earlier) as stage:
                 yield stage.path, stage.name_data_file
+
+
+def _output_path(source: Model, output: Output, command: str) -> Path | None:
+    """None for a ModelProto that was given no output."""
+    if isinstance(output, str) and (output == "-" or output.endswith(("/", os.sep))):
+        raise OnnxInitError(f"The output {output!r} is not a file's name. Pass one to -o.")
+    if output is not None:
+        return Path(output)
+    if source.path:
+        return paths.default_output(source.path, _TAGS[command], source.is_text)
+    return None

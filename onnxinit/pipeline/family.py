@@ -1,21 +1,22 @@
 """What the files of one model have in common while they are handled one by one. A lone file is a family of one."""
 
-import os
-from collections.abc import Callable, Container
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
-from onnxinit.graph.nodes import Graph
 from onnxinit.init.choice import Choice
-from onnxinit.init.prepare import Prepared, prepare
-from onnxinit.init.selection import Shared, TiedChoice
-from onnxinit.results import Survivor
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs, given
+from onnxinit.init.matching import TiedChoice
+from onnxinit.init.plan import Plan
+from onnxinit.init.selection import Selection, Shared
+from onnxinit.options import Options
+from onnxinit.passes.job import Job
+from onnxinit.passes.order import COMPLETING
+from onnxinit.runtime.devices import Device
 from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
@@ -25,47 +26,57 @@ if TYPE_CHECKING:  # A lone file should not pay for importing it.
     from onnxinit.storage.folder_output import FolderOutput
 
 
-@dataclass
 class Family:
-    files: dict[str, Path] = field(default_factory=dict)  # by their names in the output
-    ties: dict[str, dict[str, Tie]] = field(default_factory=dict)  # of each file, by its name
-    transposed: set[str] = field(default_factory=set)
-    draws: dict[str, Draw] = field(default_factory=dict)  # of the files so far, by identity
-    aliases: dict[str, str] = field(default_factory=dict)  # the anonymous identity for each real one
-    input_names: set[str] = field(default_factory=set)
-    output: "FolderOutput | None" = None
-    choice: Choice | None = None
-    is_changed: bool = False
-    without_data: bool = False
+    def __init__(self, options: Options, files: dict[str, Path], output: "FolderOutput | None" = None) -> None:
+        """`files` go by their names in the output."""
+        self.options = options
+        self.files = files
+        self.output = output
+        self.choice = Choice(options.choice)
+        self.draws: dict[str, Draw] = {}  # of the files so far, by identity
+        self.input_names: set[str] = set()
+        self.is_changed = False
+        self._ties: dict[str, dict[str, Tie]] = {}  # of each file, by its name
+        self._transposed: set[str] = set()
+        self._aliases: dict[str, str] = {}
+        self._tied_choice = TiedChoice()
+        if len(files) > 1:
+            self._find_ties()
+            self._match_tied_weights()
 
-    def meet(self) -> None:
-        """Find what the files share."""
+    def members(self) -> list["Member"]:
+        return [Member(path, self, name) for name, path in self.files.items()]
+
+    def load(self, model: ModelLike) -> Model:
+        return load(model, self.options.choice.without_data)
+
+    def shared_by(self, name: str) -> Shared:
+        if len(self.files) < 2:
+            return Shared()
+        return Shared(
+            f"{name}:", self._ties[name], self._transposed, self._tied_choice, self._aliases, self.input_names
+        )
+
+    def _find_ties(self) -> None:
         known = Ties()
         for name, path in self.files.items():
-            graph = index(load(path, self.without_data))
-            found = ((stored.key, known.add(f"{name}:{stored.key}", stored)) for stored, *_ in graph.holdings)
-            self.ties[name] = {key: tie for key, tie in found if tie}
+            graph = index(self.load(path))
+            ties = {}
+            for stored, *_ in graph.holdings:
+                if tie := known.add(f"{name}:{stored.key}", stored):
+                    ties[stored.key] = tie
+            self._ties[name] = ties
             recorded = (recipe.recall(graph.model.proto, recipe.STRIP) or {}).get("ties", {})
-            self.transposed.update(table for table, turns in (*self.ties[name].values(), *recorded.values()) if turns)
-            self.input_names.update(feed.name for feed in graph.inputs)
+            for identity, is_transposed in (*ties.values(), *recorded.values()):
+                if is_transposed:
+                    self._transposed.add(identity)
+            self.input_names.update(value.name for value in graph.inputs)
 
-    def shared(self, name: str) -> Shared | None:
-        return Shared(f"{name}:", self.ties[name], self.transposed, self._tied_choice) if self.ties else None
-
-    @cached_property
-    def _tied_choice(self) -> TiedChoice:
+    def _match_tied_weights(self) -> None:
         """A pattern may match a shared weight in one file alone, so all are matched before the first is written."""
-        found = TiedChoice()
-        if self.choice and not self.choice.is_everything:
+        if not self.choice.is_everything:
             for name, path in self.files.items():
-                shared = Shared(f"{name}:", self.ties[name], self.transposed, found)
-                prepare(load(path, self.without_data), self.choice, split=False, shared=shared)
-        return found
-
-    def require_patterns(self) -> None:
-        """Each must match in one of the files."""
-        if self.choice:
-            self.choice.require_used()
+                select_as_it_is(self.load(path), self.choice, self.shared_by(name))
 
     def require_change(self) -> None:
         if not self.is_changed:
@@ -73,42 +84,52 @@ class Family:
 
 
 @dataclass
-class Member(os.PathLike[str]):
-    """One file of a family. It is a path, so that the public functions take it as they take any other."""
+class Member:
+    """One file of a family."""
 
-    path: ModelLike
+    model: ModelLike
+    family: Family
     name: str = ""  # within the family, unless it is alone
-    family: Family = field(default_factory=Family)
-    survivors: tuple[Survivor, ...] | None = None  # of its source, in any file of its folder, if that was searched
-
-    def __fspath__(self) -> str:
-        assert isinstance(self.path, str | os.PathLike)
-        return os.fspath(self.path)
 
     @classmethod
-    def of(cls, model: ModelLike, choice: Choice | None = None) -> "Member":
-        member = model if isinstance(model, Member) else cls(model)
-        member.family.choice = member.family.choice or choice
-        return member
+    def alone(cls, model: ModelLike, options: Options) -> "Member":
+        return cls(model, Family(options, {}))
 
     @property
-    def choice(self) -> Choice:
-        return self.family.choice or Choice()
+    def options(self) -> Options:
+        return self.family.options
 
     @property
-    def name_data(self) -> Callable[[str], str] | None:
+    def name_data_file(self) -> Callable[[str], str] | None:
+        """In a folder, what a data file of the source is called in the output."""
         return partial(self.family.output.name_data_file, self.name) if self.family.output else None
 
-    def prepare(self, model: Model, new: Container[str] = (), must_change: bool = True) -> Prepared:
-        prepared = prepare(model, self.choice, new, shared=self.family.shared(self.name))
-        self.family.is_changed |= bool(prepared.chosen)
-        if not self.name:
-            self.family.require_patterns()
-        if must_change:
-            prepared.require_possible()
-            if not self.name:
-                self.family.require_change()
-        return prepared
+    def load(self, device: Device | None = None) -> Job:
+        family = self.family
+        return Job(family.load(self.model), family.options, family.choice, family.shared_by(self.name), device)
 
-    def given(self, graph: Graph, inputs: Inputs | None, input_shapes: InputShapes | None) -> UserInputs:
-        return given(graph, inputs, input_shapes, self.family.input_names - {feed.name for feed in graph.inputs})
+    def remember(self, plan: Plan) -> None:
+        """Have later files repeat the draws of the tensors that they share with this one."""
+        if self.name:
+            self.family.draws |= plan.by_identity()
+
+    def require_patterns_used(self) -> None:
+        """In a folder, that is checked after the last file."""
+        if not self.name:
+            self.family.choice.require_used()
+
+    def require_possible(self, selection: Selection) -> None:
+        """Refuse a pattern that matches nothing, a tensor that cannot be replaced, and a choice of nothing."""
+        self.require_patterns_used()
+        selection.require_possible()
+        if selection.chosen:
+            self.family.is_changed = True
+        if not self.name:
+            self.family.require_change()
+
+
+def select_as_it_is(model: Model, choice: Choice | None = None, shared: Shared | None = None) -> Selection:
+    """Select with no edit, so readers that disagree about a tensor go on sharing it."""
+    job = Job(model, choice=choice, shared=shared)
+    job.run(COMPLETING)
+    return job.selection

@@ -1,24 +1,26 @@
 """A folder, or several files, as one model. Each function takes the options of its namesake for one file."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
 
 from onnxinit.audit.files import FileSearch
 from onnxinit.errors import OnnxInitError, some
+from onnxinit.options import Options
 from onnxinit.pipeline.deliver import Output
 from onnxinit.pipeline.family import Family, Member
-from onnxinit.pipeline.inspect import inspect
-from onnxinit.pipeline.reinit import reinit
-from onnxinit.pipeline.strip import strip
-from onnxinit.pipeline.verify import search_for, verify
+from onnxinit.pipeline.inspect import inspect, inspect_file
+from onnxinit.pipeline.reinit import reinit, reinit_file
+from onnxinit.pipeline.strip import strip, strip_file
+from onnxinit.pipeline.verify import search_for, verify, verify_file
 from onnxinit.results import FolderResult, Inspection, ReinitResult, StripResult, Survivor, VerifyResult
 from onnxinit.storage.folder_output import FolderOutput, output_names
 from onnxinit.storage.folders import Folder, Models
 from onnxinit.storage.load import load
-from onnxinit.verdicts.findings import Analysis
+from onnxinit.structure.context import Context
 
 Rewritten = TypeVar("Rewritten", ReinitResult, StripResult)
 
@@ -30,7 +32,7 @@ def reinit_all(models: Models, output: Output = None, **options: Any) -> FolderR
 
     Example: `onnxinit.reinit_all("trained", "fresh", kaiming=True)`
     """
-    return _rewrite(reinit, "reinit", models, output, options)
+    return _rewrite(reinit_file, "reinit", models, output, _options_of(reinit, options))
 
 
 def strip_all(models: Models, output: Output = None, **options: Any) -> FolderResult[StripResult]:
@@ -40,7 +42,7 @@ def strip_all(models: Models, output: Output = None, **options: Any) -> FolderRe
     """
     if options.get("weights"):
         raise OnnxInitError("--weights takes one model, since several may share a name. Strip each file by itself.")
-    return _rewrite(strip, "stripped", models, output, options)
+    return _rewrite(strip_file, "stripped", models, output, _options_of(strip, options))
 
 
 def inspect_all(models: Models, **options: Any) -> FolderResult[Inspection]:
@@ -48,12 +50,13 @@ def inspect_all(models: Models, **options: Any) -> FolderResult[Inspection]:
 
     Example: `[each.learned_remaining for each in onnxinit.inspect_all("trained").models]`
     """
-    folder, results = Folder.of(models), []
-    family = _family(folder.models, options)
-    for member in _members(family):
+    folder = Folder.of(models)
+    family = Family(_options_of(inspect, options), folder.models)
+    results = []
+    for member in family.members():
         with _naming(member):
-            results.append(inspect(member, **options))
-    family.require_patterns()
+            results.append(inspect_file(member))
+    family.choice.require_used()
     return FolderResult(folder.root, tuple(results))
 
 
@@ -65,23 +68,24 @@ def verify_all(models: Models, against: Models | None = None, **options: Any) ->
     Example: `onnxinit.verify_all("fresh", against="trained", require_fresh=True)`
     """
     folder = Folder.of(models)
+    family = Family(_options_of(verify, options), folder.models)
     trained = Folder.of(against, output=folder.root) if against is not None else None
     sources = _namesakes(folder, trained) if trained else {}
     found, unsearched = _search(folder, trained) if trained else ({}, ())
     elsewhere = tuple(each for path in found if path not in sources.values() for each in found[path])
     result = FolderResult[VerifyResult](folder.root, (), survivors=elsewhere, unsearched=unsearched)
-    for member in _members(_family(folder.models, options)):
+    for member in family.members():
         source = sources.get(member.name)
-        member.survivors = found[source] if source else None
         try:
             with _naming(member):
-                result = replace(result, models=(*result.models, verify(member, source, **options)))
+                verified = verify_file(member, source, found[source] if source else None)
+            result = replace(result, models=(*result.models, verified))
         except OnnxInitError as error:
             if isinstance(error.result, VerifyResult):
                 result = replace(result, models=(*result.models, error.result))
             error.result = result if result.models else None
             raise
-    if options.get("require_fresh"):
+    if family.options.checks.require_fresh:
         _require_clean_folder(result)
     return result
 
@@ -100,7 +104,7 @@ def _search(folder: Folder, trained: Folder) -> tuple[dict[Path, tuple[Survivor,
     """Look for the values of every source, with a namesake or without, in every file. Each file is read once."""
     search = FileSearch[Path]()
     for path in trained.models.values():
-        search.add(path, search_for(Analysis(load(path))).wanted)
+        search.add(path, search_for(Context(load(path))).wanted)
     own = {path.resolve() for model in folder.loaded.values() for path in model.files}
     for name, path in folder.all_files().items():
         search.scan(name, path, is_model=path.resolve() in own)
@@ -119,15 +123,10 @@ def _require_clean_folder(result: FolderResult[VerifyResult]) -> None:
     raise error
 
 
-def _family(files: dict[str, Path], options: dict[str, Any], output: FolderOutput | None = None) -> Family:
-    family = Family(files, output=output, without_data=options.get("without_data", False))
-    if len(files) > 1:
-        family.meet()
-    return family
-
-
-def _members(family: Family) -> list[Member]:
-    return [Member(path, name, family) for name, path in family.files.items()]
+def _options_of(command: Callable[..., object], keywords: dict[str, Any]) -> Options:
+    """An option that the command for one file does not take is a TypeError here too."""
+    signature(command).bind(None, **keywords)
+    return Options.of(keywords)
 
 
 @contextmanager
@@ -140,22 +139,24 @@ def _naming(member: Member) -> Iterator[None]:
 
 
 def _rewrite(
-    command: Callable[..., Rewritten], tag: str, models: Models, output: Output, options: dict[str, Any]
+    command: Callable[[Member, Output], Rewritten], tag: str, models: Models, output: Output, options: Options
 ) -> FolderResult[Rewritten]:
-    folder, results = Folder.of(models, Path(output) if output else None), []
-    target, anonymize = Path(output) if output else folder.default_output(tag), options.get("anonymize", False)
-    written = FolderOutput(folder, target, options.get("scrub", True), anonymize)
+    folder = Folder.of(models, Path(output) if output else None)
+    target = Path(output) if output else folder.default_output(tag)
+    written = FolderOutput(folder, target, options.file.scrub, options.file.anonymize)
     written.require_replaceable()
-    family = _family({written.names[name]: path for name, path in folder.models.items()}, options, written)
+    family = Family(options, {written.names[name]: path for name, path in folder.models.items()}, written)
+    results = []
     old_names = {}
-    with nullcontext(None) if options.get("dry_run") else written.staging() as staged:
-        for member in _members(family):
+    with ExitStack() as stack:
+        staged = None if options.write.dry_run else stack.enter_context(written.staging())
+        for member in family.members():
             with _naming(member):
-                result = command(member, staged / member.name if staged else None, **options)
+                result = command(member, staged / member.name if staged else None)
             data_file = target / result.data_file.relative_to(staged) if result.data_file and staged else None
             results.append(replace(result, output=target / member.name, data_file=data_file))
             old_names[member.name] = result.anonymized.names if result.anonymized else {}
-        family.require_patterns()
+        family.choice.require_used()
         family.require_change()
         if staged:
             written.write_side_files(staged, old_names)
@@ -166,5 +167,5 @@ def _rewrite(
         copied=tuple(written.names[name] for name in written.side_files),
         left_out=tuple(name for name in folder.beside_the_models() if name not in written.names),
         number_lists=tuple(written.number_lists),
-        anonymized=anonymize,
+        anonymized=options.file.anonymize,
     )

@@ -1,32 +1,34 @@
 """`relu_to_prelu`: swap Relu for PRelu, and prove that nothing else changed."""
 
+from collections.abc import Container
 from dataclasses import replace
+from functools import partial
 
-from onnxinit.draw.rules import DEFAULT_SLOPE, checked_slope
+from onnxinit.draw.rules import DEFAULT_SLOPE
 from onnxinit.errors import CannotRunError, OnnxInitError
-from onnxinit.graph.index import index
 from onnxinit.graph.stored import Stored
-from onnxinit.init.choice import Choice, Patterns
-from onnxinit.init.prepare import CONVERTED, Prepared, prepare
+from onnxinit.init.history import CONVERTED
+from onnxinit.init.selection import Selection
 from onnxinit.ops.facts import DRAWN
-from onnxinit.passes.prelu import chosen_relus, swap_relus, why_none_swapped
-from onnxinit.pipeline.deliver import Destination, Output
-from onnxinit.results import PreluResult, Verification
-from onnxinit.runtime import outputs as measure
-from onnxinit.runtime.devices import CPU
-from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, given
-from onnxinit.runtime.runner import Bench, Runner
-from onnxinit.runtime.session import choose_device
+from onnxinit.options import Options, Patterns, SlopeOptions
+from onnxinit.passes.job import Job
+from onnxinit.passes.prelu import swap_relus, why_none_swapped
+from onnxinit.pipeline.deliver import Destination, Output, verifying_device
+from onnxinit.pipeline.family import Member, select_as_it_is
+from onnxinit.results import PreluResult
+from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs
+from onnxinit.runtime.runner import Runner
 from onnxinit.storage import recipe
 from onnxinit.storage.ledger import NewLedger
-from onnxinit.storage.load import ModelLike, load
+from onnxinit.storage.load import ModelLike
 from onnxinit.storage.model import Model, clear
 from onnxinit.storage.tensors import nbytes_of
 from onnxinit.storage.write import Progress
-from onnxinit.verification.health import judge_overflow
-from onnxinit.verification.run import Run, failure
-from onnxinit.verification.run import verify as verify_run
+from onnxinit.structure.context import Context
+from onnxinit.verification.advice import failure
+from onnxinit.verification.compare import largest_change
+from onnxinit.verification.health import require_no_overflow
+from onnxinit.verification.run import Run, verify_output
 
 TOLERANCE = 1e-3  # relative. With graph optimization off, the two graphs differ only in the sign of zeros.
 
@@ -55,38 +57,43 @@ def relu_to_prelu(
 
     Example: `onnxinit.relu_to_prelu("model.onnx").slope == 0`
     """
-    slope = None if slope is None else checked_slope(slope)
-    runs_on = choose_device(device) if verify and not dry_run else None
-    loaded, choice = load(model), Choice(only, keep, op_types)
-    destination, graph = Destination.of(loaded, output, recipe.PRELU, dry_run, inputs), index(loaded)
-    earlier = prepare(loaded.copy(), Choice(), split=False) if recipe.entries(loaded.proto) else None
+    options = Options.of(locals())
+
+    # Load.
+    job = Member.alone(model, options).load(verifying_device(options))
+    destination = Destination(job, output, recipe.PRELU)
+    check = partial(_check, job.user_inputs, job.new_tensors)
+
+    # Find what an earlier command left random, which decides the default slope.
+    earlier = select_as_it_is(job.model.copy()) if recipe.entries(job.model.proto) else None
     random = {stored for stored in earlier.said_random if earlier.is_random(stored)} if earlier else set()
     is_fresh = earlier is not None and _has_only_random_weights(earlier, random)
-    slope, slope_reason = _default_slope(is_fresh) if slope is None else (slope, None)
-    feeds = given(graph, inputs, input_shapes)
-    relus, slopes = swap_relus(InputMaker(graph, feeds), chosen_relus(choice), slope, channel_shared, runs_on or CPU)
-    choice.require_used("`onnxinit relu-to-prelu --dry-run -v` lists the Relus.")
-    if not slopes:
-        raise OnnxInitError(f"Nothing to change: {why_none_swapped(relus)}.")
-    ledger = _with_slopes(earlier.ledger(random), loaded, slopes, is_fresh) if earlier else None
-    recipe.record(loaded.proto, recipe.PRELU, slope=slope, channel_shared=channel_shared, **choice.recipe())
+    slope_reason = None
+    if slope is None:
+        slope, slope_reason = _default_slope(is_fresh)
+        job.options = replace(options, slopes=SlopeOptions(slope, channel_shared=channel_shared))
+    slope = job.options.slopes.slope
 
-    def check(staged: Model, bench: Bench) -> Verification:
-        subject, source = bench.runner(staged), bench.runner(destination.source)
-        maker = InputMaker(subject.indexed(), feeds)
-        run = verify_run(subject, source, maker)
-        judge_overflow(maker, run, source.model)
-        return _prove(run, source, bench.runner(_with_zero_slopes(staged, slopes)))
+    # Edit the graph.
+    job.run([swap_relus])
+    job.choice.require_used("`onnxinit relu-to-prelu --dry-run -v` lists the Relus.")
+    if not job.new_tensors:
+        raise OnnxInitError(f"Nothing to change: {why_none_swapped(job.relus)}.")
 
-    written = destination.deliver(loaded, ledger, check, runs_on, external_data, progress)
-    return PreluResult(**written, slope=slope, relus=relus, slope_reason=slope_reason)
+    # Stage, verify and publish.
+    ledger = _with_slopes(earlier.ledger(random), job, is_fresh) if earlier else None
+    recipe.record(job.model.proto, recipe.PRELU, slope=slope, channel_shared=channel_shared, **job.choice.recipe())
+    written = destination.deliver(ledger, check, external_data)
+    return PreluResult(**written, slope=slope, relus=job.relus, slope_reason=slope_reason)
 
 
-def _has_only_random_weights(prepared: Prepared, random: set[Stored]) -> bool:
+def _has_only_random_weights(selection: Selection, random: set[Stored]) -> bool:
     """A constant that the user saved with --keep does not make a model trained. In doubt, it is trained."""
-    random = {stored for stored in random if prepared.said_random[stored] != CONVERTED}
-    learned = (each for each in prepared.analysis.findings if each.verdict.learned and each.verdict.role in DRAWN)
-    return bool(random) and all(each.stored in random or each.verdict.evidence == "assumed" for each in learned)
+    surely_random = {stored for stored in random if selection.said_random[stored] != CONVERTED}
+    if not surely_random:
+        return False
+    weights = (each for each in selection.analysis.learned if each.verdict.role in DRAWN)
+    return all(each.stored in surely_random or each.verdict.evidence == "assumed" for each in weights)
 
 
 def _default_slope(is_fresh: bool) -> tuple[float, str]:
@@ -95,40 +102,50 @@ def _default_slope(is_fresh: bool) -> tuple[float, str]:
     return 0.0, "the model may be trained, and this keeps its function"
 
 
-def _with_slopes(ledger: NewLedger, model: Model, slopes: list[str], is_fresh: bool) -> NewLedger:
+def _with_slopes(ledger: NewLedger, job: Job, is_fresh: bool) -> NewLedger:
     """In a fresh model they are still to be trained, like all else."""
     if not is_fresh:
-        return replace(ledger, trained=(*ledger.trained, *slopes))
-    names = set(slopes)
-    added = [Stored(model, tensor.name, tensor) for tensor in model.proto.graph.initializer if tensor.name in names]
-    return replace(ledger, random={**ledger.random, **{stored.key: stored.checksum for stored in added}})
+        return replace(ledger, trained=(*ledger.trained, *job.new_tensors))
+    random = dict(ledger.random)
+    for tensor in job.model.proto.graph.initializer:
+        if tensor.name in job.new_tensors:
+            random[tensor.name] = Stored(job.model, tensor.name, tensor).checksum
+    return replace(ledger, random=random)
 
 
-def _with_zero_slopes(staged: Model, slopes: list[str]) -> Model:
-    model, names = replace(staged.copy(), path=None), set(slopes)
+def _check(user: UserInputs, slopes: Container[str], subject: Runner, source: Runner) -> Run:
+    run = verify_output(subject, source, user)
+    require_no_overflow(run, unless_source_overflows=True)
+    if run.outputs:
+        zeroed = subject.sessions.runner(Context(_with_zero_slopes(subject.model, slopes)))
+        _require_same_function(run, source, zeroed)
+    return run
+
+
+def _with_zero_slopes(staged: Model, slopes: Container[str]) -> Model:
+    model = replace(staged.copy(), path=None)
     for tensor in model.proto.graph.initializer:
-        if tensor.name in names:
+        if tensor.name in slopes:
             clear(tensor)
             tensor.raw_data = bytes(nbytes_of(tensor))
     return model
 
 
-def _prove(run: Run, source: Runner, zeroed: Runner) -> Verification:
+def _require_same_function(run: Run, source: Runner, zeroed: Runner) -> None:
     """The three models take turns, so that only one is in memory."""
-    if not run.outputs:
-        return run.verification
-    source.bench.release()
-    if not (expected := source.attempt(run.feeds)):
+    source.sessions.release()
+    expected = source.finite_outputs(run.inputs)
+    if not expected:
         run.doubt("Its source does not run, so they cannot be compared")
-        return run.verification
-    source.bench.release()
+        return
+    source.sessions.release()
     try:
-        change = measure.largest_change(zeroed.run(run.feeds), expected)
+        change = largest_change(zeroed.run(run.inputs), expected)
     except CannotRunError as error:
         run.doubt(f"It runs, but its copy with slopes of 0 does not: {error}")
-        return run.verification
-    if not change <= TOLERANCE:
-        raise failure(
-            f"with slopes of 0 the outputs are {change:.2g} away from the source's", "Leave a Relu with --keep"
-        )
-    return replace(run.verification, outputs=measure.describe(run.outputs, expected), zero_slope_change=change)
+        return
+    if not change <= TOLERANCE:  # which is also true of NaN
+        problem = f"with slopes of 0 the outputs are {change:.2g} away from the source's"
+        raise failure(problem, "Leave a Relu with --keep")
+    run.compare_with(expected)
+    run.verification = replace(run.verification, zero_slope_change=change)

@@ -1,44 +1,40 @@
 """`refit` and `trainable`: hand a model's tensors to a training loop, and put trained values back."""
 
-import os
+import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, replace
 
-import numpy as np
-from numpy.typing import ArrayLike
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
-from onnxinit.draw.rules import DEFAULT_SLOPE, resolve
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph.stored import Stored
-from onnxinit.init.choice import Choice, Patterns
-from onnxinit.init.fit import Tuning, carry_out
+from onnxinit.init.choice import Choice
+from onnxinit.init.fill import Filler
 from onnxinit.init.plan import make_plan
-from onnxinit.init.prepare import Prepared, prepare
+from onnxinit.init.selection import Selection
 from onnxinit.ops.facts import DRAWN, Role
-from onnxinit.passes import strip as weightless
-from onnxinit.passes.refit import find_targets, is_unchanged, put_back, tied_weights, weights_of
-from onnxinit.pipeline.deliver import Destination, Output
-from onnxinit.results import RefitResult, Trainable, Verification
+from onnxinit.options import ChoiceOptions, Options, Patterns
+from onnxinit.passes.job import Job
+from onnxinit.passes.order import COMPLETING
+from onnxinit.passes.refit import find_targets, is_unchanged, put_back, tied_weights
+from onnxinit.passes.strip import remove_marks
+from onnxinit.pipeline.checkpoints import Weights, read_checkpoint
+from onnxinit.pipeline.deliver import Destination, Output, verifying_device
+from onnxinit.pipeline.family import Member, select_as_it_is
+from onnxinit.results import RefitResult, Trainable
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs, given
-from onnxinit.runtime.runner import Bench
-from onnxinit.runtime.session import choose_device
+from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs
+from onnxinit.runtime.runner import Runner
 from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load
-from onnxinit.storage.model import Model
-from onnxinit.storage.payloads import whole
-from onnxinit.storage.weights import Weight, read_npz, read_safetensors, read_shard_index
+from onnxinit.storage.weights import Weight
 from onnxinit.storage.write import Progress
-from onnxinit.verification.health import half_overflow
-from onnxinit.verification.run import verify as verify_run
+from onnxinit.verdicts.findings import Finding
+from onnxinit.verification.health import describe_overflow
+from onnxinit.verification.run import Run, verify_output
 
-Weights = ModelLike | Mapping[str, ArrayLike]
-_READERS = {".safetensors": read_safetensors, ".npz": read_npz}
-_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 _NO_GRADIENT = {Role.CODING, Role.STEP, Role.UNREAD, Role.OPAQUE, Role.VOCABULARY}
+MIN_TRAINABLE_BITS = 16  # Narrower floats are quantized values.
 
 
 def trainable(
@@ -48,17 +44,23 @@ def trainable(
 
     Example: `[name for name, tensor in onnxinit.trainable("model.onnx").items() if tensor.role == "slope"]`
     """
-    choice, found = Choice(only, keep, op_types), {}
-    prepared = prepare(load(model), choice, split=False)
+    choice = Choice(ChoiceOptions.of(locals()))
+    selection = select_as_it_is(load(model), choice)
     choice.require_used()
-    for finding in prepared.chosen_in_order():
-        stored, role, end = finding.stored, finding.verdict.role, finding.uses[0].end
-        is_plain = isinstance(stored.proto, TensorProto) and stored.sparse_shape is None
-        if is_plain and stored.is_float and stored.bits >= 16 and role not in _NO_GRADIENT:
-            is_statistic = end.node is not None and end.slot in end.node.facts.statistics
-            values = stored.read().reshape(stored.shape).copy()
-            found[stored.key] = Trainable(role.value, values, is_statistic, role in DRAWN)
+    found = {}
+    for finding in filter(_is_trainable, selection.chosen_in_order()):
+        stored = finding.stored
+        role = finding.verdict.role
+        values = stored.read().reshape(stored.shape).copy()
+        found[stored.key] = Trainable(role.value, values, finding.is_statistic, decays=role in DRAWN)
     return found
+
+
+def _is_trainable(finding: Finding) -> bool:
+    stored = finding.stored
+    is_dense_tensor = isinstance(stored.proto, TensorProto) and stored.sparse_shape is None
+    is_real = stored.is_float and stored.bits >= MIN_TRAINABLE_BITS
+    return is_dense_tensor and is_real and finding.verdict.role not in _NO_GRADIENT
 
 
 def refit(
@@ -82,58 +84,62 @@ def refit(
 
     Example: `onnxinit.refit("model.stripped.onnx", "weights.safetensors", "whole.onnx")`
     """
-    runs_on, loaded = choose_device(device) if verify and not dry_run else None, load(model)
-    original, prepared = loaded.copy(), prepare(loaded, Choice(), split=False)
-    found, files = _read(weights, prepared)
-    destination = Destination.of(original, output, recipe.REFIT, dry_run, inputs, files)
-    graph = prepared.analysis.graph
-    find_targets(graph, found)  # What does not fit is refused before it is copied to a tie.
-    tied = tied_weights(prepared, found)
-    values = found | tied
-    targets, feeds = find_targets(graph, values), given(graph, inputs, input_shapes)
-    learned = list(dict.fromkeys(finding.stored for finding in prepared.chosen_in_order()))
-    not_given = tuple(stored.key for stored in learned if stored.key not in values)
-    random = _still_random(prepared, values, targets)
+    options = Options.of(locals())
+
+    # Load.
+    job = Member.alone(model, options).load(verifying_device(options))
+    destination = Destination(job, output, recipe.REFIT)
+    job.run(COMPLETING)
+    selection = job.selection
+    learned = list(dict.fromkeys(finding.stored for finding in selection.chosen_in_order()))
+    given, files = read_checkpoint(weights, {stored.key for stored in learned})
+    destination.add_source_files(files)
+    check = functools.partial(_check, job.user_inputs)
+
+    # Match the values to tensors. What does not fit is refused before it is copied to a tie.
+    targets = find_targets(job.context.graph, given)
+    tied = tied_weights(selection, given)
+    targets |= find_targets(job.context.graph, tied)
+    values = given | tied
+    not_given = [stored for stored in learned if stored.key not in values]
+    random = _still_random(selection, values, targets)
     if random and not partial:
         raise _random_values_error(random, values)
     constants = set(targets.values()).difference(learned)
     overwritten = {stored for stored in constants if not is_unchanged(stored, values[stored.key])}
-    if any(stored.absent and stored.key not in values for stored in learned):
-        _fill_in(prepared, feeds, dry_run)
+
+    # Put them in.
+    if any(stored.absent for stored in not_given):
+        _fill_in(job)
     for name, stored in targets.items():
         put_back(stored, values[name])
-    ledger = prepared.ledger(set(random), overwritten)
-    weightless.unmark(loaded)
-    if not random:
-        recipe.forget(loaded.proto, recipe.REINIT)
-    elif not recipe.is_fresh(loaded.proto):
-        recipe.record(loaded.proto, recipe.REINIT)
-    recipe.record(loaded.proto, recipe.REFIT, given=len(found), not_given=len(not_given))
+    job.run([remove_marks])
 
-    def check(staged: Model, bench: Bench) -> Verification:
-        subject = bench.runner(staged)
-        maker = InputMaker(subject.indexed(), feeds)
-        run = verify_run(subject, bench.runner(destination.source), maker)
-        if problem := half_overflow(maker, run):  # Trained values are their owner's, so this is only said.
-            run.warn(f"With these values {problem}.")
-        return run.verification
-
-    written = destination.deliver(loaded, ledger, check, runs_on, external_data or prepared.external, progress)
-    cast = tuple(name for name in found if targets[name].data_type != found[name].data_type)
-    names = tuple(stored.key for stored in random)
-    return RefitResult(**written, given=tuple(found), cast=cast, not_given=not_given, tied=tuple(tied), random=names)
+    # Stage, verify and publish.
+    _record_recipe(job, has_random_values=bool(random), given=len(given), not_given=len(not_given))
+    ledger = selection.ledger(set(random), overwritten)
+    written = destination.deliver(ledger, check, external_data or job.history.had_data_file)
+    return RefitResult(
+        **written,
+        given=tuple(given),
+        cast=tuple(name for name in given if targets[name].data_type != given[name].data_type),
+        not_given=tuple(stored.key for stored in not_given),
+        tied=tuple(tied),
+        random=tuple(stored.key for stored in random),
+    )
 
 
-def _still_random(prepared: Prepared, values: Mapping[str, Weight], targets: Mapping[str, Stored]) -> list[Stored]:
+def _still_random(selection: Selection, values: Mapping[str, Weight], targets: Mapping[str, Stored]) -> list[Stored]:
     """Those that are not given, or are given random values. One that nothing reads does not matter."""
     random = [targets[name] for name, weight in values.items() if weight.is_random]
-    for finding in prepared.chosen_in_order():
-        stored, weight = finding.stored, values.get(finding.stored.key)
+    for finding in selection.chosen_in_order():
+        stored = finding.stored
+        weight = values.get(stored.key)
         if weight is None:
-            stays = finding.verdict.role is not Role.UNREAD and prepared.is_random(stored)
+            stays = finding.verdict.role is not Role.UNREAD and selection.is_random(stored)
         else:  # Training may leave a bias at zero, but it moves a weight.
-            is_drawn = finding.verdict.role in DRAWN and stored in prepared.said_random
-            stays = is_drawn and is_unchanged(stored, weight) and prepared.is_random(stored)
+            is_drawn = finding.verdict.role in DRAWN and stored in selection.said_random
+            stays = is_drawn and is_unchanged(stored, weight) and selection.is_random(stored)
         if stays:
             random.append(stored)
     return list(dict.fromkeys(random))
@@ -148,67 +154,30 @@ def _random_values_error(random: list[Stored], values: Mapping[str, Weight]) -> 
     return OnnxInitError(f"{cause} to --from, or add --partial.")
 
 
-def _fill_in(prepared: Prepared, feeds: UserInputs, dry_run: bool) -> None:
+def _fill_in(job: Job) -> None:
     """Give fresh values to what `strip` removed. What it kept as trained stays."""
-    removed = {finding for finding in prepared.chosen if prepared.is_random(finding.stored)}
+    selection = job.selection
+    removed = {finding for finding in selection.chosen if selection.is_random(finding.stored)}
     stripped = {finding.stored for finding in removed}
-    requantized = [quantized for quantized in prepared.requantized if stripped.issuperset(quantized.scales)]
-    rest = replace(prepared, chosen=removed, requantized=requantized)
-    carry_out(make_plan(rest, resolve(), 0, DEFAULT_SLOPE), feeds, Tuning(), dry_run)
-    recipe.record(prepared.analysis.graph.model.proto, recipe.REINIT, **vars(resolve()), seed=0)
+    requantized = [quantized for quantized in selection.requantized if stripped.issuperset(quantized.scales)]
+    plan = make_plan(replace(selection, chosen=removed, requantized=requantized), job.options)
+    if not job.options.write.dry_run:
+        Filler(plan).fill_and_quantize(InputMaker(job.context, job.user_inputs))
+    recipe.record(job.model.proto, recipe.REINIT, **asdict(plan.rule), seed=plan.seed)
 
 
-def _read(weights: Weights | Sequence[Weights], prepared: Prepared) -> tuple[dict[str, Weight], list[Path]]:
-    """Also return the files that the values stay in."""
-    found: dict[str, Weight] = {}
-    files: list[Path] = []
-    for each in weights if isinstance(weights, list | tuple) else [weights]:
-        try:
-            more, paths = _read_one(each, prepared)
-        except OSError as error:
-            raise OnnxInitError(f"Cannot read '{error.filename}': {error.strerror}. Check the path.") from error
-        if twice := [name for name in more if name in found and not _are_equal(found[name], more[name])]:
-            raise OnnxInitError(f"{some(twice)} is given twice, with different values. Pass only one of them.")
-        found |= more
-        files += paths
-    if not found:
-        raise OnnxInitError("Nothing to change: there are no weights to put in. Pass a file that has them to --from.")
-    return found, files
+def _record_recipe(job: Job, has_random_values: bool, given: int, not_given: int) -> None:
+    """The file has an entry of `reinit` for as long as it has random values."""
+    proto = job.model.proto
+    if not has_random_values:
+        recipe.forget(proto, recipe.REINIT)
+    elif not recipe.is_fresh(proto):
+        recipe.record(proto, recipe.REINIT)
+    recipe.record(proto, recipe.REFIT, given=given, not_given=not_given)
 
 
-def _are_equal(first: Weight, second: Weight) -> bool:
-    return first.shape == second.shape and whole(first.payload) == whole(second.payload)
-
-
-def _read_one(weights: Any, prepared: Prepared) -> tuple[dict[str, Weight], list[Path]]:
-    if isinstance(weights, Mapping):
-        return {name: _of_array(name, values) for name, values in weights.items()}, []
-    path = Path(weights) if isinstance(weights, str | os.PathLike) else None
-    suffix = path.suffix.lower() if path else ""
-    if suffix in _PICKLES:
-        raise OnnxInitError(f"'{path}' is named as a pickle, which is never opened. Save it as .safetensors or .npz.")
-    if path and path.name.lower().endswith("index.json"):
-        shards = read_shard_index(path)
-        found, files = _read(list(shards), prepared)
-        if missing := [name for names in shards.values() for name in names if name not in found]:
-            raise OnnxInitError(f"'{path}' lists {some(missing)}, which no shard holds. Download the shards again.")
-        return found, [path, *files]
-    if path and suffix in _READERS:
-        return _READERS[suffix](path), [path]
-    return _of_model(weights, {finding.stored.key for finding in prepared.chosen})
-
-
-def _of_array(name: str, values: ArrayLike) -> Weight:
-    try:
-        return Weight.of(np.asarray(values))
-    except (TypeError, ValueError, RuntimeError, NotImplementedError) as error:
-        raise OnnxInitError(f"The values for {name!r} are no array of numbers. Pass NumPy arrays.") from error
-
-
-def _of_model(model: str | os.PathLike[str] | ModelProto, wanted: set[str]) -> tuple[dict[str, Weight], list[Path]]:
-    """What `strip` would take out of it, and whatever else the other model takes for learned."""
-    source = prepare(loaded := load(model), Choice())
-    if loaded.absent_bytes:
-        raise OnnxInitError("The model given to --from has no weights. Pass the trained one.")
-    findings = (each for each in source.analysis.findings if each in source.chosen or each.stored.key in wanted)
-    return weights_of(source, findings), loaded.files
+def _check(user: UserInputs, subject: Runner, source: Runner) -> Run:
+    run = verify_output(subject, source, user)
+    if problem := describe_overflow(run, subject.context):  # Trained values are their owner's, so this is only said.
+        run.warn(f"With these values {problem}.")
+    return run

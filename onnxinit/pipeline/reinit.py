@@ -1,36 +1,34 @@
 """`reinit`: give every learned tensor a fresh value."""
 
-from dataclasses import asdict, replace
+from functools import partial
 
-from onnxinit.draw.rules import DEFAULT_SLOPE, FactorType, FanRule, RndType, Scheme, checked_slope, resolve
+from onnxinit.draw.rules import DEFAULT_SLOPE, FactorType, FanRule, RndType, Scheme
 from onnxinit.draw.values import reproducibly
 from onnxinit.errors import OnnxInitError
-from onnxinit.graph.index import index
-from onnxinit.init.choice import Choice, Patterns
-from onnxinit.init.fit import Tuning, carry_out
-from onnxinit.init.plan import checked_jitter, make_plan, report
-from onnxinit.init.prepare import prepare
-from onnxinit.passes import strip as weightless
-from onnxinit.passes.anonymize import anonymize as anonymize_model
-from onnxinit.passes.batchnorm import restore_batchnorms
-from onnxinit.passes.prelu import chosen_relus, swap_relus, why_none_swapped
-from onnxinit.passes.resize_head import set_classes
-from onnxinit.passes.scrub import scrub as scrub_metadata
-from onnxinit.pipeline.deliver import Destination, Output
+from onnxinit.init.calibrate import calibrate as calibrate_layers
+from onnxinit.init.fill import Filler
+from onnxinit.init.match_statistics import match_statistics
+from onnxinit.init.modifiers import add_jitter, apply_modifiers
+from onnxinit.init.plan import Plan, make_plan
+from onnxinit.init.ranges import quantized_activations
+from onnxinit.init.report import report
+from onnxinit.init.source_statistics import SourceStatistics, measure_source
+from onnxinit.options import Options, Patterns
+from onnxinit.passes.job import Job
+from onnxinit.passes.order import CLEANING, COMPLETING, edits
+from onnxinit.passes.split import split_shared_tensors
+from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member
-from onnxinit.results import NormReport, ReinitResult, ReluReport, Verification
-from onnxinit.runtime.devices import CPU
+from onnxinit.results import ReinitResult
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs
-from onnxinit.runtime.runner import Bench
-from onnxinit.runtime.session import choose_device
+from onnxinit.runtime.inputs.user import Inputs, InputShapes
+from onnxinit.runtime.runner import Runner
 from onnxinit.storage import recipe
-from onnxinit.storage.load import MAX_FILE_BYTES, ModelLike, load
-from onnxinit.storage.model import Model
+from onnxinit.storage.load import MAX_FILE_BYTES, ModelLike
 from onnxinit.storage.write import Progress
-from onnxinit.verification.cost import cost_changes
-from onnxinit.verification.health import judge_health
-from onnxinit.verification.run import verify as verify_run
+from onnxinit.verification.cost import warn_of_changed_cost
+from onnxinit.verification.health import require_no_overflow, warn_of_useless_outputs
+from onnxinit.verification.run import Run, verify_output
 
 
 def reinit(
@@ -77,96 +75,108 @@ def reinit(
 
     Example: `onnxinit.reinit("model.onnx", "fresh.onnx", kaiming=True, seed=1)`
     """
-    if channel_shared and not prelu:
-        raise OnnxInitError("--channel-shared is about new slopes. Add --prelu.")
-    slope, jitter, seed = checked_slope(slope), checked_jitter(jitter), int(seed)
-    asked = {
-        "kaiming": kaiming,
-        "scheme": scheme,
-        "rnd_type": rnd_type,
-        "factor_type": factor_type,
-        "magnitude": magnitude,
-    }
-    tuning = Tuning(calibrate, zero_residual, jitter, compressible, like_source, forget_bias)
-    tuning.require_consistent(asked | {"fan_rule": fan_rule != "shape", "batchnorm": batchnorm, "classes": classes})
-    rule = resolve(**asked, fan_rule=fan_rule, slope=slope)  # type: ignore[arg-type]
-    runs_on = choose_device(device) if verify and not dry_run else None
-    member = Member.of(model, Choice(only, keep, op_types, learned))
-    loaded, choice = load(model, without_data), member.choice
-    destination = replace(Destination.of(loaded, output, recipe.REINIT, dry_run, inputs), name_data=member.name_data)
-    norms, new, notes = _edit_for_training(loaded, choice, batchnorm, classes)
-    relus, slopes = tuple[ReluReport, ...](), list[str]()
-    if prelu:
-        maker = InputMaker(graph := index(loaded), member.given(graph, inputs, input_shapes))
-        relus, slopes = swap_relus(maker, chosen_relus(choice, by_layer=True), slope, channel_shared, runs_on or CPU)
-        if not slopes:
-            notes.append(f"--prelu swapped nothing: {why_none_swapped(relus)}.")
-    prepared = member.prepare(loaded, {*slopes, *new})
-    if not dry_run and not destination.output and loaded.absent_bytes > MAX_FILE_BYTES:
-        raise OnnxInitError("The filled model would be over 2 GiB, too large for a ModelProto. Pass an output.")
-    feeds = member.given(prepared.analysis.graph, inputs, input_shapes)
-    if weightless.is_marked(loaded) or prepared.was_stripped:
-        weightless.unmark(loaded)
-    anonymized = anonymize_model(prepared, member.family.aliases) if anonymize else None
-    scrubbed = scrub_metadata(loaded.proto, removes=scrub)
-    ledger = prepared.ledger(prepared.random_once_replaced())
-    plan = make_plan(prepared, rule, seed, slope, member.family.draws)
-    with reproducibly(rule.rnd_type):
-        measured = carry_out(plan, feeds, tuning, dry_run)
-    member.family.draws |= plan.by_identity() if member.name else {}
-    made = (
-        asdict(rule) | asdict(tuning) | {"seed": seed, "slope": slope, "prelu": prelu, "channel_shared": channel_shared}
-    )
-    made |= {"scrub": scrub, "anonymize": anonymize, "external_data": external_data}
-    made |= {"measured_on": measured.inputs} if measured.inputs else {}
-    made |= {"batchnorm": batchnorm, "classes": classes}
-    made |= {"earlier": earlier} if prepared.learned_remaining and (earlier := recipe.history(loaded.proto)) else {}
-    recipe.forget(loaded.proto, recipe.REFIT)
-    recipe.record(loaded.proto, recipe.REINIT, **made, **({} if anonymize else choice.recipe()))
+    return reinit_file(Member.alone(model, Options.of(locals())), output)
 
-    def check(staged: Model, bench: Bench) -> Verification:
-        return _check(staged, destination.source, bench, feeds, like_source)
 
-    with reproducibly(rule.rnd_type):
-        written = destination.deliver(loaded, ledger, check, runs_on, external_data or prepared.external, progress)
+def reinit_file(member: Member, output: Output) -> ReinitResult:
+    """The steps of `reinit`, for a lone file or for one of several."""
+    options = member.options
+    _require_consistent(options)
+
+    # Load.
+    job = member.load(verifying_device(options))
+    destination = Destination(job, output, recipe.REINIT, member.name_data_file)
+    job.run(COMPLETING)
+
+    # Edit the graph.
+    job.run(edits(options))
+
+    # Measure the source.
+    statistics = _measure_source(job, member) if options.draw.like_source else None
+
+    # Classify and select, and only then remove the names and the metadata that verdicts rest on.
+    selection = job.selection
+    member.require_possible(selection)
+    _require_room(job, destination)
+    maker = InputMaker(job.context, job.user_inputs)
+    job.run(CLEANING)
+    ledger = selection.ledger(selection.random_once_replaced())
+
+    # Plan.
+    plan = make_plan(selection, options, member.family.draws)
+    apply_modifiers(plan, options.draw)
+
+    with reproducibly(plan.rule.rnd_type):
+        # Fit the plan to a run.
+        filler = Filler(plan)
+        is_filled = not options.write.dry_run
+        gains = calibrate_layers(filler, maker, options.draw.jitter) if options.draw.calibrate and is_filled else None
+        if statistics and is_filled:
+            match_statistics(filler, maker, statistics)
+        add_jitter(plan, options.draw.jitter)
+
+        # Fill and quantize.
+        if is_filled:
+            filler.fill_and_quantize(maker)
+        member.remember(plan)
+
+        # Stage, verify and publish.
+        _record_recipe(job, plan)
+        in_data_file = options.file.external_data or job.history.had_data_file
+        written = destination.deliver(ledger, partial(_check, job), in_data_file)
+
     return ReinitResult(
         **written,
-        rule=rule,
-        seed=seed,
+        rule=plan.rule,
+        seed=plan.seed,
         tensors=report(plan),
-        learned_remaining=prepared.learned_remaining,
-        relus=relus,
-        calibration=measured.gains,
-        scrubbed=scrubbed,
-        batchnorms=norms,
-        notes=(*notes, *prepared.notes, *measured.notes),
-        disclosure=measured.disclosure,
-        anonymized=anonymized,
+        learned_remaining=selection.learned_remaining,
+        relus=job.relus,
+        calibration=gains,
+        scrubbed=job.scrubbed,
+        batchnorms=job.batchnorms,
+        notes=(*job.notes, *plan.notes),
+        disclosure=statistics.disclosure() if statistics else None,
+        anonymized=job.anonymized,
     )
 
 
-def _edit_for_training(
-    model: Model, choice: Choice, batchnorm: bool, classes: int | None
-) -> tuple[tuple[NormReport, ...], list[str], list[str]]:
-    """Also return the names of the new tensors, and notes."""
-    norms, new, notes = tuple[NormReport, ...](), list[str](), []
-    if classes is not None:
-        note, new = set_classes(prepared := prepare(model, choice), int(classes))
-        notes += [*prepared.notes, note]
-    if batchnorm:
-        norms, names = restore_batchnorms(prepared := prepare(model, choice, new))
-        new += names
-        notes += prepared.notes + ["It has no convolution to put a BatchNormalization after."] * (not norms)
-    return norms, new, notes
+def _require_consistent(options: Options) -> None:
+    if options.slopes.channel_shared and not options.slopes.prelu:
+        raise OnnxInitError("--channel-shared is about new slopes. Add --prelu.")
 
 
-def _check(staged: Model, original: Model, bench: Bench, feeds: UserInputs, like_source: bool) -> Verification:
-    subject, source = bench.runner(staged), bench.runner(original)
-    maker = InputMaker(subject.indexed(), feeds)
-    run = verify_run(subject, source, maker)
-    judge_health(subject, maker, run, original if like_source else None)
-    if changes := cost_changes(maker.graph, source, run):
-        more = f", and {len(changes) - 1} more like it" * (len(changes) > 1)
-        advice = "Measure on a real --input" if like_source else "--like-source makes a stand-in that costs the same"
-        run.warn(f"Its work depends on the weights, and has changed: {changes[0]}{more}. {advice}.")
-    return run.verification
+def _require_room(job: Job, destination: Destination) -> None:
+    if not destination.output and not job.options.write.dry_run and job.model.absent_bytes > MAX_FILE_BYTES:
+        raise OnnxInitError("The filled model would be over 2 GiB, too large for a ModelProto. Pass an output.")
+
+
+def _measure_source(job: Job, member: Member) -> SourceStatistics:
+    job.run([split_shared_tensors])  # It changes no value, and gives each tensor one role.
+    plan = make_plan(job.selection, job.options, member.family.draws)
+    return measure_source(plan, InputMaker(job.context, job.user_inputs))
+
+
+def _record_recipe(job: Job, plan: Plan) -> None:
+    options = job.options
+    measured_on: dict[str, object] = {}
+    if options.draw.calibrate or options.draw.like_source or quantized_activations(plan):
+        measured_on |= {name: list(shape) for name, shape in job.user_inputs.shapes.items()}
+        measured_on |= dict.fromkeys(job.user_inputs.values, "given")
+    made = options.recipe(measured_on)
+    if plan.selection.learned_remaining and (earlier := recipe.history(job.model.proto)):
+        made["earlier"] = earlier
+    if not options.file.anonymize:
+        made |= job.choice.recipe()
+    recipe.forget(job.model.proto, recipe.REFIT)
+    recipe.record(job.model.proto, recipe.REINIT, **made)
+
+
+def _check(job: Job, subject: Runner, source: Runner) -> Run:
+    is_stand_in = job.options.draw.like_source
+    run = verify_output(subject, source, job.user_inputs)
+    require_no_overflow(run, unless_source_overflows=is_stand_in)
+    if not is_stand_in:  # A stand-in's sizes are its source's.
+        warn_of_useless_outputs(run)
+    warn_of_changed_cost(run, is_stand_in)
+    return run

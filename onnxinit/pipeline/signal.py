@@ -1,14 +1,17 @@
 """`signal`: the scale of each layer's output."""
 
+from contextlib import suppress
+
 from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.graph import walks
-from onnxinit.graph.index import index
+from onnxinit.options import RunOptions
 from onnxinit.results import Signal
 from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, given
+from onnxinit.runtime.inputs.user import Inputs, InputShapes, read_user_inputs
 from onnxinit.runtime.session import choose_device
 from onnxinit.storage.load import ModelLike, load
+from onnxinit.structure.context import Context
 from onnxinit.verification.signal import measure_signal
 
 BATCH = 8  # where the batch size is free. On one sample, half of a dense layer's units would look dead.
@@ -21,13 +24,17 @@ def signal(
 
     Example: `onnxinit.signal("model.onnx").explodes_at`
     """
-    runs_on, graph = choose_device(device), index(load(model))
-    maker = InputMaker(graph, given(graph, inputs, input_shapes))
-    if not any(map(walks.has_weight, graph.nodes)):
+    options = RunOptions.of(locals())
+    runs_on = choose_device(options.device)
+    context = Context(load(model))
+    maker = InputMaker(context, read_user_inputs(context.graph, options))
+    if not any(map(walks.has_weight, context.graph.nodes)):
         raise OnnxInitError("The model has no convolution, matrix product or lookup with a weight tensor to measure.")
-    for each in (runs_on, CPU) if runs_on.is_optional else (runs_on,):
-        try:
-            return measure_signal(maker, maker.guesses(BATCH, large=True), each)
-        except CannotRunError as error:
-            problem = error
-    raise CannotRunError(f"The probe copy of the model does not run: {problem}.") from problem
+    if runs_on.is_optional:
+        with suppress(CannotRunError):
+            return measure_signal(context, maker, maker.guesses(BATCH, large=True), runs_on)
+        runs_on = CPU
+    try:
+        return measure_signal(context, maker, maker.guesses(BATCH, large=True), runs_on)
+    except CannotRunError as error:
+        raise CannotRunError(f"The probe copy of the model does not run: {error}.") from error

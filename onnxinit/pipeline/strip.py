@@ -1,37 +1,34 @@
 """`strip`: remove every learned value, leaving one small file that `reinit` fills again."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from onnxinit.draw.rules import DEFAULT_SLOPE, resolve
 from onnxinit.errors import OnnxInitError
-from onnxinit.graph.index import index
-from onnxinit.init.choice import Choice, Patterns
-from onnxinit.init.fit import Tuning, carry_out
-from onnxinit.init.plan import Plan, make_plan, report
-from onnxinit.init.prepare import prepare
-from onnxinit.passes import strip as weightless
-from onnxinit.passes.anonymize import anonymize as anonymize_model
+from onnxinit.init.fill import Filler
+from onnxinit.init.modifiers import RESCUING_JITTER, add_jitter
+from onnxinit.init.plan import Plan, make_plan
+from onnxinit.init.report import report
+from onnxinit.options import Options, Patterns
 from onnxinit.passes.data_files import list_data_files
+from onnxinit.passes.job import Job
+from onnxinit.passes.order import CLEANING, COMPLETING, edits
 from onnxinit.passes.refit import weights_of
-from onnxinit.passes.scrub import scrub
-from onnxinit.pipeline.deliver import Destination, Output
+from onnxinit.passes.strip import remove_marks, remove_values
+from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member
-from onnxinit.results import StripResult, Verification
+from onnxinit.results import StripResult
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import Inputs, InputShapes
-from onnxinit.runtime.runner import Bench
-from onnxinit.runtime.session import choose_device
+from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs
+from onnxinit.runtime.runner import Runner
 from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load
-from onnxinit.storage.model import Model
 from onnxinit.storage.stage import staging
 from onnxinit.storage.weights import save_safetensors
 from onnxinit.storage.write import Progress, to_proto
-from onnxinit.verification.run import verify as verify_run
-
-REFILL_JITTER = 0.01  # Some graphs divide by a value that zero biases make zero, which is no fault of stripping.
+from onnxinit.structure.context import Context
+from onnxinit.verification.run import Run, verify_output
 
 
 def strip(
@@ -59,50 +56,66 @@ def strip(
 
     Example: `onnxinit.strip("model.onnx", "bare.onnx", weights="private.safetensors")`
     """
-    runs_on = choose_device(device) if verify and not dry_run else None
-    loaded = load(model, without_data)
-    member = Member.of(model, Choice(only, keep, op_types, learned))
-    destination = replace(Destination.of(loaded, output, recipe.STRIP, dry_run, inputs), name_data=member.name_data)
-    weights_file = _weights_file(weights, destination, loaded)
-    prepared = member.prepare(loaded)
-    feeds = member.given(prepared.analysis.graph, inputs, input_shapes)
-    tensors = report(Plan(prepared, resolve(), 0, DEFAULT_SLOPE), "stripped")
-    weightless.unmark(loaded)
-    anonymized = anonymize_model(prepared, member.family.aliases) if anonymize else None
-    scrubbed = scrub(loaded.proto)
-    removed = weights_of(prepared, prepared.chosen_in_order()) if weights_file else {}
-    data_files = list_data_files(prepared.analysis.graph, member.name_data) if member.name_data else {}
-    ledger = weightless.strip(prepared, data_files)
+    return strip_file(Member.alone(model, Options.of(locals())), output, weights)
 
-    def check(staged: Model, bench: Bench) -> Verification:
-        refill = load(staged.path or to_proto(staged))
-        carry_out(
-            make_plan(prepare(refill, Choice()), resolve(), 0, DEFAULT_SLOPE), feeds, Tuning(jitter=REFILL_JITTER)
-        )
-        weightless.unmark(refill)
-        subject, source = bench.runner(replace(refill, path=None)), bench.runner(destination.source)
-        return verify_run(subject, source, InputMaker(index(refill), feeds)).verification
 
-    with staging(weights_file, destination.source_files) if weights_file and not dry_run else nullcontext() as stage:
-        if stage:
-            save_safetensors(removed, stage.path, progress)
-        written = destination.deliver(loaded, ledger, check, runs_on, False, progress)
+def strip_file(member: Member, output: Output, weights: Output = None) -> StripResult:
+    """The steps of `strip`, for a lone file or for one of several."""
+    options = member.options
+
+    # Load.
+    job = member.load(verifying_device(options))
+    destination = Destination(job, output, recipe.STRIP, member.name_data_file)
+    weights_file = _weights_file(weights, destination)
+    job.run([*COMPLETING, *edits(options)])
+
+    # Classify and select. The rows keep the names that --anonymize is about to remove.
+    selection = job.selection
+    member.require_possible(selection)
+    check = partial(_check_refilled, job.user_inputs)
+    tensors = report(Plan(selection, options.resolve_rule(), options.draw.seed, options.slopes.slope), is_stripped=True)
+    job.run(CLEANING)
+
+    # Remove the values.
+    removed = weights_of(selection, selection.chosen_in_order()) if weights_file else {}
+    data_files = list_data_files(job.context.graph, member.name_data_file) if member.name_data_file else {}
+    ledger = remove_values(job, data_files)
+
+    # Stage, verify and publish. The weights' file appears only if the model does.
+    with ExitStack() as stack:
+        if weights_file and not options.write.dry_run:
+            stage = stack.enter_context(staging(weights_file, destination.source_files))
+            save_safetensors(removed, stage.path, options.write.progress)
+        written = destination.deliver(ledger, check)
+
     return StripResult(
         **written,
         tensors=tensors,
-        learned_remaining=prepared.learned_remaining,
-        scrubbed=scrubbed,
-        anonymized=anonymized,
+        learned_remaining=selection.learned_remaining,
+        scrubbed=job.scrubbed,
+        anonymized=job.anonymized,
         weights_file=weights_file,
     )
 
 
-def _weights_file(weights: Output, destination: Destination, source: Model) -> Path | None:
+def _check_refilled(user: UserInputs, stripped: Runner, source: Runner) -> Run:
+    """Fill it as its receiver would. The jitter is for graphs that divide by zero biases, no fault of stripping."""
+    refill = Job(load(stripped.model.path or to_proto(stripped.model)))
+    refill.run([*COMPLETING, *edits(refill.options)])
+    plan = make_plan(refill.selection, refill.options)
+    add_jitter(plan, RESCUING_JITTER)
+    Filler(plan).fill_and_quantize(InputMaker(refill.context, user))
+    refill.run([remove_marks])
+    subject = source.sessions.runner(Context(replace(refill.model, path=None)))
+    return verify_output(subject, source, user)
+
+
+def _weights_file(weights: Output, destination: Destination) -> Path | None:
     """An existing file may be the only copy of some training, so it is never replaced."""
     if weights is None:
         return None
     path = Path(weights)
-    if source.absent_bytes:
+    if destination.source.absent_bytes:
         raise OnnxInitError("The model has no weights for --weights to save. Pass the trained one.")
     if path.suffix.lower() != ".safetensors" or (destination.output and path.resolve() == destination.output.resolve()):
         raise OnnxInitError(

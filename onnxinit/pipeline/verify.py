@@ -1,29 +1,29 @@
 """`verify`: check and run a model made by any tool, and audit it against its source."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
+from onnxinit.audit.interface import interface_changes
 from onnxinit.audit.outputs import outputs_match
 from onnxinit.audit.survivors import Search
 from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.graph import walks
-from onnxinit.graph.index import index
-from onnxinit.graph.nodes import Graph, Value
+from onnxinit.options import CheckOptions, Options
 from onnxinit.pipeline.family import Member
-from onnxinit.results import Audit, Survivor, Timing, Verification, VerifyResult
-from onnxinit.runtime import outputs as measure
+from onnxinit.results import Audit, Survivor, Timing, VerifyResult
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, dtype
-from onnxinit.runtime.runner import Bench
+from onnxinit.runtime.inputs.user import Inputs, InputShapes, read_user_inputs
+from onnxinit.runtime.outputs import Outputs, floats_in
+from onnxinit.runtime.runner import Runner, Sessions
 from onnxinit.runtime.session import choose_device
 from onnxinit.storage.load import ModelLike, load
+from onnxinit.structure.context import Context
 from onnxinit.verdicts.findings import Analysis
-from onnxinit.verification.health import judge_health
+from onnxinit.verification.compare import largest_change
+from onnxinit.verification.health import require_no_overflow, warn_of_useless_outputs
 from onnxinit.verification.latency import time_against
-from onnxinit.verification.run import Run
-from onnxinit.verification.run import verify as verify_run
-from onnxinit.verification.tolerance import MoreInputs, require_close, require_usable
+from onnxinit.verification.run import SKIPPED, Run, verify_run
+from onnxinit.verification.tolerance import Side, require_close, run_on_more_inputs, take_worst_input
 
 CPU_TOLERANCE = 1e-2  # relative; wide enough for float16
 
@@ -48,68 +48,110 @@ def verify(
 
     Example: `onnxinit.verify("fresh.onnx", against="model.onnx", require_fresh=True)`
     """
-    if against is None and (require_fresh or time):
-        raise OnnxInitError(
-            f"{'--time' if time else '--require-fresh'} needs the trained model. Pass --against SOURCE."
-        )
-    runs_on = choose_device(device)
-    require_usable(tolerance, against is not None or not runs_on.is_cpu)
-    graph = index(load(model))
-    member = Member.of(model)
-    maker = InputMaker(graph, member.given(graph, inputs, input_shapes))
-    original = Analysis(load(against)) if against is not None else None
-    audit = audit_of(graph, original, member.survivors) if original else None
-    result = VerifyResult(graph.model.path, Verification("skipped"), audit, tolerance=tolerance)
+    return verify_file(Member.alone(model, Options.of(locals())), against)
+
+
+def verify_file(
+    member: Member, against: ModelLike | None, in_files: tuple[Survivor, ...] | None = None
+) -> VerifyResult:
+    """The steps of `verify`. `in_files` is what a search of the model's whole folder has found."""
+    checks = member.options.checks
+    device = choose_device(member.options.run.device)
+    _require_something_to_compare(checks, against is not None, device)
+
+    # Load.
+    context = Context(load(member.model))
+    maker = InputMaker(context, read_user_inputs(context.graph, member.options.run, member.family.input_names))
+    source = Context(load(against)) if against is not None else None
+
+    # Audit the stored values.
+    audit = audit_of(context, source, in_files) if source else None
+    result = VerifyResult(context.model.path, SKIPPED, audit, tolerance=checks.tolerance)
+
     try:
-        result, run, ran_on = _run(result, maker, original.graph if original else None, runs_on)
-        if require_fresh and result.audit:
-            _require_freshness(result.audit)
-        if tolerance is not None:
-            require_close(run, tolerance, (graph, ran_on), (original.graph, ran_on) if original else (graph, CPU))
+        # Run it, then its source, and then itself on the CPU.
+        with Sessions(device, light=False) as sessions:
+            run = verify_run(
+                sessions.runner(context), sessions.runner(source) if source else None, maker, is_ours=False
+            )
+            require_no_overflow(run)
+            warn_of_useless_outputs(run)
+            device = sessions.device  # Under `auto`, the CPU may have taken over.
+            if run.source and audit and _compare_with_source(run, run.source, checks.tolerance):
+                audit = replace(audit, outputs_match=bool(audit.learned_tensors))
+            if not device.is_cpu:
+                _compare_with_cpu(run)
+        result = replace(result, verification=run.verification, audit=audit)
+
+        # Apply the gates.
+        if checks.require_fresh and audit:
+            _require_freshness(audit)
+        if checks.tolerance is not None:
+            theirs = Side(source, device) if source else Side(context, CPU)
+            require_close(run, checks.tolerance, Side(context, device), theirs)
     except OnnxInitError as error:
-        if require_fresh and result.verification.status == "skipped" and result.audit and result.audit.survivors:
-            error.args = (f"{error} Also, {_survivors(result.audit)}.",)
+        if checks.require_fresh and result.verification is SKIPPED and audit and audit.survivors:
+            error.args = (f"{error} Also, {_survivors(audit)}.",)
         error.result = result
         raise
-    timing = _timed(run, graph, original.graph, ran_on) if time and original else None
+
+    timing = _time(run, source, device) if checks.time and source else None
     return replace(result, verification=run.verification, timing=timing)
 
 
-def _timed(run: Run, graph: Graph, original: Graph, device: Device) -> Timing | None:
+def _require_something_to_compare(checks: CheckOptions, has_source: bool, device: Device) -> None:
+    if has_source:
+        return
+    if flag := checks.needing_a_source():
+        raise OnnxInitError(f"{flag} needs the trained model. Pass --against SOURCE.")
+    if checks.tolerance is not None and device.is_cpu:
+        raise OnnxInitError("--tolerance needs something to compare with. Pass --against SOURCE, or another --device.")
+
+
+def _compare_with_source(run: Run, source: Runner, tolerance: float | None) -> bool:
+    """Return whether the model computes what its source does."""
+    more = run_on_more_inputs(run) if tolerance is not None else {}
+    run.subject.close()
+    expected = source.finite_outputs(run.inputs) if run.outputs else None
+    if not expected:
+        return False
+    run.compare_with(expected)
+    run.change = largest_change(run.outputs, expected)
+    is_match = _is_match(run, expected)
+    if tolerance is not None:
+        take_worst_input(run, source, more, expected, tolerance)
+    return is_match
+
+
+def _is_match(run: Run, expected: Outputs) -> bool:
+    pairs = [(floats_in(run.outputs.get(name)), floats_in(output)) for name, output in expected.items()]
+    return outputs_match(pairs, [floats_in(value) for value in run.inputs.values()])
+
+
+def _compare_with_cpu(run: Run) -> None:
+    if not run.outputs:
+        return
+    device = run.subject.sessions.device
+    run.subject.sessions.move_to_cpu()
+    expected = run.subject.finite_outputs(run.inputs)
+    if not expected:
+        return
+    difference = largest_change(run.outputs, expected)
+    run.verification = replace(run.verification, cpu_difference=difference)
+    if not run.source:
+        run.change = difference
+    if not difference <= CPU_TOLERANCE:  # which is also true of NaN
+        run.warn(f"The outputs on {device.name} are {difference:.2g} away from those on the CPU.")
+
+
+def _time(run: Run, source: Context, device: Device) -> Timing | None:
+    if not run.outputs:
+        return None
     try:
-        return time_against(graph.model, original.model, run.feeds, device) if run.outputs else None
+        return time_against(run.subject.model, source.model, run.inputs, device)
     except CannotRunError as error:
         run.doubt(f"It runs, but it cannot be timed beside its source: {error}")
         return None
-
-
-def _run(
-    result: VerifyResult, maker: InputMaker, original: Graph | None, device: Device
-) -> tuple[VerifyResult, Run, Device]:
-    with Bench(device, light=False) as bench:
-        subject, source = bench.runner(maker.graph.model), bench.runner(original.model) if original else None
-        run = verify_run(subject, source, maker, is_ours=False)
-        judge_health(subject, maker, run)
-        more = MoreInputs(subject, maker, run) if source and result.tolerance is not None else None
-        subject.close()
-        ran_on, audit = bench.device, result.audit
-        if run.outputs and source and (expected := source.attempt(run.feeds)):
-            run.verification = replace(run.verification, outputs=measure.describe(run.outputs, expected))
-            run.change = measure.largest_change(run.outputs, expected)
-            pairs = [(measure.numbers(run.outputs.get(name)), measure.numbers(each)) for name, each in expected.items()]
-            match = outputs_match(pairs, [measure.numbers(feed) for feed in run.feeds.values()])
-            audit = audit and replace(audit, outputs_match=bool(audit.learned_tensors) and match)
-            if more:
-                more.compare(source, run, expected, result.tolerance or 0)
-        if run.outputs and not ran_on.is_cpu:
-            bench.move_to_cpu()
-            expected = subject.attempt(run.feeds)
-            difference = measure.largest_change(run.outputs, expected) if expected else None
-            run.verification = replace(run.verification, cpu_difference=difference)
-            run.change = run.change if source else difference
-            if difference is not None and not difference <= CPU_TOLERANCE:
-                run.warn(f"The outputs on {ran_on.name} are {difference:.2g} away from those on the CPU.")
-    return replace(result, verification=run.verification, audit=audit), run, ran_on
 
 
 def _require_freshness(audit: Audit) -> None:
@@ -128,45 +170,21 @@ def _survivors(audit: Audit) -> str:
     return f"{len(audit.survivors)} of the source's {audit.learned_tensors} learned tensors survive: {names}"
 
 
-def search_for(original: Analysis) -> Search:
+def search_for(source: Context) -> Search:
     """The verdicts may add to what the audit looks for. They excuse nothing."""
-    return Search(original.graph, {each.stored for each in original.findings if each.verdict.learned})
+    return Search(source, {finding.stored for finding in Analysis(source).learned})
 
 
-def audit_of(graph: Graph, original: Analysis, in_files: tuple[Survivor, ...] | None = None) -> Audit:
-    """`in_files` is what a search of the model's whole folder has found."""
-    source, search = original.graph, search_for(original)
-    has_no_weights = not search.wanted and any(map(walks.has_weight, source.nodes))
-    weightless = bool(source.model.absent_bytes) or has_no_weights
-    changes = tuple(_interface_changes(graph, source))
-    survivors = tuple(search.survivors(graph, in_files))
-    disclosed = tuple(stored.name for stored in search.disclosed)
+def audit_of(context: Context, source: Context, in_files: tuple[Survivor, ...] | None = None) -> Audit:
+    """Look for the source's values in a model, without running either."""
+    search = search_for(source)
+    has_no_weights = not search.wanted and any(map(walks.has_weight, source.graph.nodes))
+    survivors = search.survivors(context, in_files)
     return Audit(
-        changes,
-        len(search.wanted),
-        survivors,
-        weightless=weightless,
-        disclosed=disclosed,
-        unexplained=search.count_unexplained(graph),
+        interface_changes=tuple(interface_changes(context.graph, source.graph)),
+        learned_tensors=len(search.wanted),
+        survivors=tuple(survivors),
+        weightless=bool(source.model.absent_bytes) or has_no_weights,
+        disclosed=tuple(stored.name for stored in search.disclosed),
+        unexplained=search.count_unexplained(context.graph),
     )
-
-
-def _interface_changes(new: Graph, old: Graph) -> Iterator[str]:
-    for kind, *sides in (("input", new.inputs, old.inputs), ("output", new.main.outputs, old.main.outputs)):
-        now, before = ({value.name: _spelled(value) for value in side} for side in sides)
-        yield from (f"{kind} {name!r} is gone" for name in before if name not in now)
-        for name, declared in now.items():
-            if name not in before:
-                yield f"{kind} {name!r} is new"
-            elif declared != before[name]:
-                yield f"{kind} {name!r} was {before[name]} and is {declared}"
-        if now.keys() == before.keys() and list(now) != list(before):
-            yield f"the {kind}s are in another order"
-
-
-def _spelled(value: Value) -> str:
-    if value.declared is None or (element := dtype(value)) is None:
-        return " ".join(str(value.declared).split())
-    dims = value.declared.tensor_type.shape.dim
-    sizes = [str(dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?") for dim in dims]
-    return f"{element.name}[{','.join(sizes)}]"

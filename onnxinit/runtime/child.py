@@ -45,7 +45,8 @@ class Worker:
     """One child process. Once it has been stopped or has crashed, its sessions are gone and `worker()` starts anew."""
 
     def __init__(self) -> None:
-        self.parent, self.log = os.getpid(), tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
+        self.parent = os.getpid()
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path if path)  # noqa: PTH100
         self.process = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("worker.py")],
@@ -100,10 +101,14 @@ class Worker:
     def _require_memory(self, budget: Budget) -> None:
         import psutil
 
-        machine, used = psutil.virtual_memory(), 0
+        machine = psutil.virtual_memory()
+        used = 0
         with suppress(psutil.Error):
             process = psutil.Process(self.process.pid)
-            for each in (process, *process.children()) if sys.platform == "win32" else (process,):  # a venv's launcher
+            processes = [process]
+            if sys.platform == "win32":  # A venv's python.exe is only a launcher.
+                processes += process.children()
+            for each in processes:
                 memory = each.memory_info()
                 used += memory.rss - getattr(memory, "shared", 0)  # Mapped weights can be dropped and read again.
         is_full = machine.available < RESERVE * machine.total < used

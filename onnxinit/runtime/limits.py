@@ -25,7 +25,7 @@ def open_loops(graph: Graph) -> list[Node]:
 class Budgets:
     def __init__(self, model: Model, device: Device) -> None:
         self.device = device
-        self.weight_bytes = sum(source.nbytes for source in model.payloads)
+        self.weight_bytes = sum(payload.nbytes for payload in model.payloads)
         self._extra = SECONDS_PER_MB * self.weight_bytes / 1e6 + (0 if device.is_cpu else COMPILING_SECONDS)
         self.opening = Budget(SECONDS + self._extra)
 
@@ -38,8 +38,13 @@ class Budgets:
 
         return bool(2 * self.weight_bytes < psutil.virtual_memory().available)
 
-    def running(self, is_retry: bool, may_never_stop: bool) -> Budget:
-        seconds = LOOP_SECONDS if may_never_stop else RETRY_SECONDS if is_retry else SECONDS
+    def running(self, is_retry: bool = False, may_never_stop: bool = False) -> Budget:
+        if may_never_stop:
+            seconds = LOOP_SECONDS
+        elif is_retry:
+            seconds = RETRY_SECONDS
+        else:
+            seconds = SECONDS
         if is_retry:
             return Budget(seconds + self._extra, RETRY_BYTES + RETRY_TIMES_WEIGHTS * self.weight_bytes)
         return Budget(seconds + self._extra)

@@ -1,41 +1,57 @@
-"""The models that one command runs, on one device."""
+"""The models that one command runs on one device, each with a session that is opened when needed."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxinit.errors import CannotRunError
-from onnxinit.graph.index import index
-from onnxinit.graph.nodes import Graph
-from onnxinit.runtime import outputs as measure
+from onnxinit.runtime.child import OutOfTimeError
 from onnxinit.runtime.devices import CPU, Device
-from onnxinit.runtime.inputs.maker import Arrays
-from onnxinit.runtime.outputs import Outputs
+from onnxinit.runtime.inputs.maker import Arrays, Guess, InputMaker
+from onnxinit.runtime.outputs import Outputs, not_finite
 from onnxinit.runtime.session import Session, session_for
 from onnxinit.storage.model import Model
 from onnxinit.storage.payloads import Absent
 from onnxinit.storage.tensors import dtype_of, tensors
+from onnxinit.structure.context import Context
 
 
 class NoWeightsError(CannotRunError):
-    pass
+    """The model is stripped, or came without its data file."""
 
 
-class Bench(ExitStack):
-    """Closes its sessions when it ends. Off the CPU it holds one at a time, since two may not fit."""
+class Attempt(NamedTuple):
+    """A run on guessed inputs. It has outputs or an error."""
 
-    def __init__(self, device: Device, light: bool = True) -> None:
+    guess: Guess
+    inputs: Arrays
+    is_retry: bool  # so it had a small budget
+    outputs: Outputs
+    error: CannotRunError | None
+
+
+class Sessions(ExitStack):
+    """Closes its runners' sessions when it ends. Off the CPU it holds one at a time, since two may not fit."""
+
+    def __init__(self, device: Device, light: bool = True, threads: int | None = None) -> None:
+        """`light` and `threads` are as for `session_for`."""
         super().__init__()
-        self.device, self.light = device, light
+        self.device = device
+        self.light = light
+        self.threads = threads
         self.may_never_stop = False  # set from the graph, before the first run
         self._runners: list[Runner] = []
         self.callback(self.release)
 
-    def runner(self, model: Model) -> "Runner":
-        self._runners.append(Runner(model, self))
-        return self._runners[-1]
+    def runner(self, context: Context) -> "Runner":
+        runner = Runner(context, self)
+        self._runners.append(runner)
+        return runner
 
     def release(self) -> None:
+        """Close every session. The next run opens its own again."""
         for runner in self._runners:
             runner.close()
 
@@ -43,71 +59,92 @@ class Bench(ExitStack):
         self.release()
         self.device = CPU
         for runner in self._runners:
-            runner.error = None
+            runner.forget_load_error()
 
 
 class Runner:
-    """A model and its session, which is opened when needed. ONNX Runtime reads a file by itself."""
+    """Runs one model. If that has a file, ONNX Runtime reads it by itself."""
 
-    def __init__(self, model: Model, bench: Bench) -> None:
-        self.model, self.bench = model, bench
-        self.error: CannotRunError | None = None
+    def __init__(self, context: Context, sessions: Sessions) -> None:
+        self.context = context
+        self.model = context.model
+        self.sessions = sessions
+        self._load_error: CannotRunError | None = None
         self._session: Session | None = None
         self._stack = ExitStack()
 
-    @property
-    def load_error(self) -> CannotRunError | None:
-        if not self._session and not self.error:
+    def load(self) -> CannotRunError | None:
+        """Open its session, or return why that fails."""
+        if not self._session and not self._load_error:
             try:
                 self._session = self._open()
             except CannotRunError as error:
-                self.error = error
-        return self.error
+                self._load_error = error
+        return self._load_error
 
-    def indexed(self) -> Graph:
-        """Index the model while the worker opens it."""
-        from concurrent.futures import ThreadPoolExecutor  # It brings in logging.
-
-        with ThreadPoolExecutor(1) as pool:
-            graph = pool.submit(index, self.model)
-            _ = self.load_error
-            return graph.result()
+    def forget_load_error(self) -> None:
+        self._load_error = None
 
     def _open(self) -> Session:
-        model, bench = self.model, self.bench
-        if model.absent_bytes and any(isinstance(model.payload(tensor), Absent) for tensor in tensors(model.proto)):
-            raise NoWeightsError("it has no weights")
-        if not bench.device.is_cpu:
-            bench.release()
-        return self._stack.enter_context(session_for(model, bench.device, bench.light, from_file=True))
+        if _lacks_values(self.model):
+            raise NoWeightsError("it has no weights. `onnxinit reinit` fills it")
+        shared = self.sessions
+        if not shared.device.is_cpu:
+            shared.release()
+        session = session_for(self.model, shared.device, shared.light, from_file=True, threads=shared.threads)
+        return self._stack.enter_context(session)
 
     @property
     def session(self) -> Session:
-        if error := self.load_error:
+        if error := self.load():
             raise error
         assert self._session
         return self._session
 
-    def run(self, feeds: Arrays, is_retry: bool = False) -> Outputs:
-        return self.session.run(as_inputs_of(self.model, feeds), is_retry, self.bench.may_never_stop)
+    def run(self, inputs: Arrays, is_retry: bool = False) -> Outputs:
+        return self.session.run(as_inputs_of(self.model, inputs), is_retry, self.sessions.may_never_stop)
 
-    def attempt(self, feeds: Arrays, is_retry: bool = False) -> Outputs | None:
+    def finite_outputs(self, inputs: Arrays, is_retry: bool = False) -> Outputs | None:
         """Return the outputs, if it runs and they are finite."""
         with suppress(CannotRunError):
-            if not measure.not_finite(outputs := self.run(feeds, is_retry)):
+            outputs = self.run(inputs, is_retry)
+            if not not_finite(outputs):
                 return outputs
         return None
+
+    def try_guesses(self, maker: InputMaker, guesses: Iterable[Guess], safe_size: int = 0) -> Iterator[Attempt]:
+        """Run it on one guess after another, for as long as the caller asks and a loop has not run out of time.
+
+        Each guess after the first gets a small budget, unless its size is within `safe_size`.
+        """
+        for position, guess in enumerate(guesses):
+            inputs = maker.make(guess)
+            is_retry = position > 0 and guess.size > safe_size
+            try:
+                attempt = Attempt(guess, inputs, is_retry, self.run(inputs, is_retry), None)
+            except CannotRunError as error:
+                attempt = Attempt(guess, inputs, is_retry, {}, error)
+            yield attempt
+            if isinstance(attempt.error, OutOfTimeError) and self.sessions.may_never_stop:
+                return
 
     def close(self) -> None:
         self._session = None
         self._stack.close()
 
 
-def as_inputs_of(model: Model, feeds: Arrays) -> Arrays:
+def _lacks_values(model: Model) -> bool:
+    """One that came without values may have been filled since."""
+    if not model.absent_bytes:
+        return False
+    return any(isinstance(model.payload(tensor), Absent) for tensor in tensors(model.proto))
+
+
+def as_inputs_of(model: Model, inputs: Arrays) -> Arrays:
     """Floats are cast to this model's types, so that a float16 copy takes its source's inputs."""
     types = {info.name: info.type.tensor_type.elem_type for info in model.proto.graph.input}
-    cast = dict(feeds)
-    for name, value in feeds.items():
+    cast = dict(inputs)
+    for name, value in inputs.items():
         if isinstance(value, np.ndarray) and "float" in value.dtype.name and types.get(name):
             cast[name] = value.astype(dtype_of(types[name]), copy=False)
     return cast

@@ -34,7 +34,9 @@ def choose_device(text: str) -> Device:
     """Return a device that works, and have the worker start meanwhile."""
     device = parse_device(text)
     worker()
-    if problem := None if device.is_cpu else _problem(device):
+    if device.is_cpu:
+        return device
+    if problem := _problem(device):
         if device.is_optional:
             return CPU
         raise OnnxInitError(f"The device {text!r} is not usable: {problem}, or pass --device cpu.")
@@ -80,9 +82,14 @@ class Session:
     A model that loads only with graph optimization gets it, however light the effort.
     """
 
-    def __init__(self, source: str | bytes, folder: str, budgets: Budgets, effort: Effort) -> None:
-        self.device, self.budgets = budgets.device, budgets
-        self._key, self._source, self._folder, self._effort = next(_KEYS), source, folder, effort
+    def __init__(self, model: str | bytes, folder: str, budgets: Budgets, effort: Effort) -> None:
+        """`model` is the name of a file in the folder, or a serialized proto whose data files are there."""
+        self.device = budgets.device
+        self.budgets = budgets
+        self._key = next(_KEYS)
+        self._model = model
+        self._folder = folder
+        self._effort = effort
         self._worker: Worker | None = None
         self.provider = ""
         self.device_nodes: int | None = None  # off the CPU: how many nodes the device took, and which it left
@@ -107,11 +114,13 @@ class Session:
 
     def _providers(self) -> list[tuple[str, str, int, dict[str, str]]]:
         device = self.device
-        chain = [] if device.is_cpu else [device, *(Device(name, device.number) for name in device.provider.backed_by)]
+        if device.is_cpu:
+            return []
+        chain = [device, *(Device(name, device.number) for name in device.provider.backed_by)]
         return [(each.stem, each.plugin_module, each.number, dict(each.provider.options)) for each in chain]
 
     def _call_open(self, save_as: str | None = None) -> Any:
-        model = (self._key, self._source, self._folder, self._providers(), self.device.provider.is_nvidia)
+        model = (self._key, self._model, self._folder, self._providers(), self.device.provider.is_nvidia)
         with _translated():
             return worker().call(self.budgets.opening, "open", *model, tuple(self._effort), save_as)
 
@@ -122,17 +131,17 @@ class Session:
         self._call_open(str(path))
         self.close()
 
-    def time(self, feeds: Mapping[str, Any]) -> float:
+    def time(self, inputs: Mapping[str, Any]) -> float:
         """The seconds that one run takes in the worker, without the transfer of its inputs and outputs."""
-        given = {name: _packed(value) for name, value in feeds.items()}
+        packed = {name: _packed(value) for name, value in inputs.items()}
         with _translated():
-            return float(self._open().call(self.budgets.running(False, False), "time", self._key, given))
+            return float(self._open().call(self.budgets.running(), "time", self._key, packed))
 
-    def run(self, feeds: Mapping[str, Any], is_retry: bool = False, may_never_stop: bool = False) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any], is_retry: bool = False, may_never_stop: bool = False) -> dict[str, Any]:
         """`is_retry` says that the inputs are a further guess, which must stay cheap."""
-        given = {name: _packed(value) for name, value in feeds.items()}
+        packed = {name: _packed(value) for name, value in inputs.items()}
         with _translated():
-            outputs = self._open().call(self.budgets.running(is_retry, may_never_stop), "run", self._key, given)
+            outputs = self._open().call(self.budgets.running(is_retry, may_never_stop), "run", self._key, packed)
         return {name: _unpacked(value) for name, value in outputs.items()}
 
     def close(self) -> None:
@@ -150,14 +159,18 @@ def session_for(
     """Open a model's own file, or else a copy of its proto, whose values go to a temporary file if they are in none."""
     budgets = Budgets(model, device)
     fits_twice = budgets.fits_twice
-    effort = Effort(light or not fits_twice, fits_twice and _unpacks_weights(model), threads or usable_cores())
+    effort = Effort(
+        light=light or not fits_twice,
+        prepacks=fits_twice and _unpacks_weights(model),
+        threads=threads or usable_cores(),
+    )
     with contextlib.ExitStack() as stack:
         if from_file and model.path and not model.is_text and is_utf8(model.path.name):
-            source, folder = str(model.path.name), model.path.absolute().parent
-            session = Session(source, str(folder), budgets, effort)
+            session = Session(model.path.name, str(model.path.absolute().parent), budgets, effort)
         else:
+            copy = model.copy()
             try:
-                folder = point_at_files(copy := model.copy(), stack.enter_context(scratch_folder()))
+                folder = point_at_files(copy, stack.enter_context(scratch_folder()))
             except OSError as error:
                 message = f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to another place."
                 raise OnnxInitError(message) from error
@@ -166,7 +179,7 @@ def session_for(
 
 
 def _unpacks_weights(model: Model) -> bool:
-    """Without prepacking, a product of 4-bit codes expands them at every run, which takes ten times as long."""
+    """Without prepacking, a product of 4-bit weights expands them at every run, which takes ten times as long."""
     rows = (OPERATORS.get((node.domain, node.op_type)) for node in model.proto.graph.node if node.domain)
     return any(row and row.packing for row in rows)
 

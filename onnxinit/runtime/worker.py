@@ -115,25 +115,25 @@ class Runtime:
         ]
         return [*((self.built_in[stem], settings) for stem, settings in numbered), CPU]
 
-    def run(self, key: int, feeds: dict[str, Any]) -> dict[str, Any]:
+    def run(self, key: int, inputs: dict[str, Any]) -> dict[str, Any]:
         """A tensor of a type that NumPy lacks comes and goes as a tuple of its ONNX type, its shape and its bytes."""
         session = self.sessions[key]
         names = [output.name for output in session.get_outputs()]
         if not any(_NOT_IN_NUMPY.match(end.type) for end in (*session.get_inputs(), *session.get_outputs())):
-            return dict(zip(names, session.run(names, feeds), strict=True))
-        given = {name: self._wrapped(value) for name, value in feeds.items()}
+            return dict(zip(names, session.run(names, inputs), strict=True))
+        wrapped = {name: self._wrapped(value) for name, value in inputs.items()}
         return {
             name: (
                 value.element_type(),
                 value.shape(),
                 ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()),
             )
-            for name, value in zip(names, session.run_with_ort_values(names, given), strict=True)
+            for name, value in zip(names, session.run_with_ort_values(names, wrapped), strict=True)
         }
 
-    def time(self, key: int, feeds: dict[str, Any]) -> float:
+    def time(self, key: int, inputs: dict[str, Any]) -> float:
         start = time.perf_counter()
-        self.run(key, feeds)
+        self.run(key, inputs)
         return time.perf_counter() - start
 
     def _wrapped(self, value: Any) -> Any:

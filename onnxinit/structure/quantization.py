@@ -48,6 +48,11 @@ class Quantized:
         return self.packing.per_byte if self.packing else 1
 
     @property
+    def is_bias(self) -> bool:
+        """Whether it is an int32 bias, whose scale is its layer's input's times its weight's."""
+        return len(self.factors) == 2
+
+    @property
     def is_input(self) -> bool:
         """Whether it is a graph input, as fed or as first quantized."""
         *_, first = moved_from(self.value)

@@ -1,20 +1,19 @@
 """Give every stored value of a model its verdict, or one for each group of readers that disagree."""
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from onnxinit.constants.round_numbers import ALONE, FEW
 from onnxinit.graph import walks
 from onnxinit.graph.attributes import role_of
-from onnxinit.graph.index import index
-from onnxinit.graph.nodes import Graph, Holding, Node
-from onnxinit.graph.shapes import Shapes, permutation
+from onnxinit.graph.nodes import Holding, Node
+from onnxinit.graph.shapes import permutation
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
-from onnxinit.storage.model import Model
+from onnxinit.structure.context import Context
 from onnxinit.structure.layouts import Layout, layout
-from onnxinit.structure.quantization import Quantization, Quantized, is_one_sided
+from onnxinit.structure.quantization import Quantized, is_one_sided
 from onnxinit.verdicts.policy import Policy, Stated, Verdict
 from onnxinit.verdicts.uses import ONES, ZEROS, Use, find_uses
 
@@ -53,17 +52,25 @@ class Finding:
         ]
 
     @property
+    def is_statistic(self) -> bool:
+        """Whether it is a running mean or variance. A mean has the role of a bias, since both are reset to 0."""
+        end = self.uses[0].end
+        return end.node is not None and end.slot in end.node.facts.statistics
+
+    @property
     def weight_use(self) -> Use:
         """The use whose layer gives a weight its fans."""
         return next((use for use in self.uses if use.role is self.verdict.role), self.uses[0])
 
 
 class Analysis:
-    """A model's index, and the findings on everything that it stores, in the file's order."""
+    """The findings on everything that a model stores, in the file's order."""
 
-    def __init__(self, model: Model, statements: Statements | None = None, listed: Container[str] = ()) -> None:
-        self.graph: Graph = index(model, listed)
-        self.shapes, self.quantization = Shapes(self.graph), Quantization(self.graph)
+    def __init__(self, context: Context, statements: Statements | None = None) -> None:
+        self.context = context
+        self.graph = context.graph
+        self.shapes = context.shapes
+        self.quantization = context.quantization
         self.uses = find_uses(self.graph, self.shapes, self.quantization)
         self._policy, self._statements = Policy(self.graph, self.shapes, self.quantization), statements
         self._found: dict[Stored, list[Finding]] = {}
@@ -73,6 +80,10 @@ class Analysis:
         for stored, uses in sorted(held, key=lambda entry: any(use.role is Role.CODING for use in entry[1])):
             self._found[stored] = self._findings(stored, uses)
         self.findings = [finding for stored, _ in held for finding in self._found[stored]]
+
+    @property
+    def learned(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.verdict.learned]
 
     def finding(self, stored: Stored) -> Finding:
         return self._found[stored][0]

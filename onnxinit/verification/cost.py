@@ -1,88 +1,98 @@
 """Compare the work that a model and its source do, where that depends on values and so on the weights."""
 
 import math
-from collections.abc import Iterator
 from contextlib import suppress
-
-import numpy as np
 
 from onnxinit.errors import CannotRunError
 from onnxinit.graph import walks
-from onnxinit.graph.index import index
-from onnxinit.graph.nodes import Graph, Node, Scope, Value
-from onnxinit.graph.stored import Array
+from onnxinit.graph.nodes import Graph, Node, Value
 from onnxinit.ops.facts import Role, Trait
 from onnxinit.runtime.outputs import shape_of_output
-from onnxinit.runtime.probe.shapes import inner_values
+from onnxinit.runtime.probe.graph import Tap, TapPoint
+from onnxinit.runtime.probe.observe import observe
 from onnxinit.runtime.runner import Runner
+from onnxinit.structure.context import Context
 from onnxinit.verification.run import Run
 
 SAME_COST = 0.15  # a relative difference that is not worth a word
 
 
-def value_dependent(graph: Graph) -> list[Node]:
-    """The nodes whose work follows from what a layer computes: selections, routing, sizes, counts and conditions."""
-    learned, found = set[Value | None](), []
+def warn_of_changed_cost(run: Run, is_stand_in: bool) -> None:
+    if not run.source or not run.outputs or not _value_dependent(run.subject.context.graph):
+        return
+    changes = []
+    with suppress(CannotRunError):
+        changes = _output_changes(run, run.source) or _selection_changes(run, run.source)
+    if not changes:
+        return
+    more = f", and {len(changes) - 1} more like it" if len(changes) > 1 else ""
+    advice = "Measure on a real --input" if is_stand_in else "--like-source makes a stand-in that costs the same"
+    run.warn(f"Its work depends on the weights, and has changed: {changes[0]}{more}. {advice}.")
+
+
+def _value_dependent(graph: Graph) -> list[Node]:
+    """The nodes whose work follows from what a layer computes: selections, sizes, counts and conditions."""
+    from_layers: set[Value | None] = set()
+    found = []
     for node in graph.nodes:
-        roles = {node.facts.role(slot) for slot, value in enumerate(node.inputs) if value in learned} - {Role.SHAPE}
-        decides = node.bodies and any(body.outputs[:1] and body.outputs[0] in learned for body in _loop_bodies(node))
-        if Role.SETTING in roles or decides or (node.has(Trait.SELECTS, Trait.ROUTES) and (roles or node.bodies)):
+        roles = {node.facts.role(slot) for slot, value in enumerate(node.inputs) if value in from_layers} - {Role.SHAPE}
+        selects = node.has(Trait.SELECTS) and (roles or node.bodies)
+        if Role.SETTING in roles or selects or not from_layers.isdisjoint(_loop_conditions(node)):
             found.append(node)
         if roles or node.bodies or walks.has_weight(node):
-            learned.update(filter(None, node.outputs))
+            from_layers.update(filter(None, node.outputs))
     return found
 
 
-def _loop_bodies(node: Node) -> list[Scope]:
-    return [body for bodies in node.bodies.values() for body in bodies] if node.has(Trait.LOOPS) else []
-
-
-def cost_changes(graph: Graph, source: Runner, run: Run) -> list[str]:
-    """Say how the sizes of the outputs, of what is selected on the way, and the experts' load differ."""
-    if not run.outputs or not (ours := value_dependent(graph)):
+def _loop_conditions(node: Node) -> list[Value]:
+    if not node.has(Trait.LOOPS):
         return []
-    source.bench.release()
-    found = []
-    with suppress(CannotRunError):
-        for name, expected in source.run(run.feeds).items():
-            new, old = shape_of_output(run.outputs.get(name)), shape_of_output(expected)
-            if _differ(math.prod(new), math.prod(old)):
-                found.append(f"output {name!r} has the shape {list(new)}, and the source's {list(old)}")
-        source.close()
-        if not found:
-            found += _inner_changes(graph, ours, index(source.model), run)
-    return found
+    return [body.outputs[0] for bodies in node.bodies.values() for body in bodies if body.outputs]
 
 
-def _inner_changes(graph: Graph, nodes: list[Node], original: Graph, run: Run) -> Iterator[str]:
-    sides = [(graph, _watched(graph, nodes)), (original, _watched(original, value_dependent(original)))]
-    if not sides[0][1] or len(sides[0][1]) != len(sides[1][1]):
-        return
-    new, old = (inner_values(each, [value.name for value in watched.values()], run.feeds) for each, watched in sides)
-    for (node, ours), theirs in zip(sides[0][1].items(), sides[1][1].values(), strict=True):
-        sizes = [_work(node, found) for found in (new[ours.name], old[theirs.name])]
-        if _differ(*sizes) and node.has(Trait.ROUTES):
-            yield f"{node.name!r} spreads its tokens over {sizes[0]:.1f} experts, and the source over {sizes[1]:.1f}"
-        elif _differ(*sizes):
-            yield f"{node.name!r} selects {sizes[0]:,.0f} values, and in the source {sizes[1]:,.0f}"
+def _output_changes(run: Run, source: Runner) -> list[str]:
+    source.sessions.release()  # so that one model is in memory at a time
+    expected = source.run(run.inputs)
+    source.close()
+    changes = []
+    for name in expected:
+        new = shape_of_output(run.outputs.get(name))
+        old = shape_of_output(expected[name])
+        if _differ(math.prod(new), math.prod(old)):
+            changes.append(f"output {name!r} has the shape {list(new)}, and the source's {list(old)}")
+    return changes
 
 
-def _watched(graph: Graph, nodes: list[Node]) -> dict[Node, Value]:
-    """A router's scores, or what was selected unless it is an output."""
-    values = {
-        node: node.input(1) if node.has(Trait.ROUTES) else node.output for node in nodes if node.scope is graph.main
-    }
-    chosen = ((node, value) for node, value in values.items() if node.has(Trait.ROUTES, Trait.SELECTS))
-    return {node: value for node, value in chosen if value and not value.is_output}
+def _selection_changes(run: Run, source: Runner) -> list[str]:
+    """The two models' nodes are paired by their order, since --anonymize renames them."""
+    ours = _selections(run.subject.context.graph)
+    if not ours:
+        return []
+    theirs = _selections(source.context.graph)
+    if len(ours) != len(theirs):
+        return []
+    new_sizes = _sizes(run, run.subject.context, list(ours))
+    old_sizes = _sizes(run, source.context, list(theirs))
+    changes = []
+    for node, new, old in zip(ours.values(), new_sizes, old_sizes, strict=True):
+        if _differ(new, old):
+            changes.append(f"{node.name!r} selects {new:,} values, and in the source {old:,}")
+    return changes
 
 
-def _work(node: Node, values: Array) -> float:
-    """For a router, the number of experts that would be as busy if all had the same load."""
-    if not node.has(Trait.ROUTES) or not values.size:
-        return values.size
-    scores = values.astype(np.float32).reshape(-1, values.shape[-1])
-    load = np.bincount(np.argsort(-scores, axis=1)[:, : node.attribute("k", 1)].ravel())
-    return float(load.sum() ** 2 / (load**2).sum())
+def _selections(graph: Graph) -> dict[Value, Node]:
+    """What the main graph selects by value, unless it is an output."""
+    selecting = (node for node in _value_dependent(graph) if node.has(Trait.SELECTS) and node.scope is graph.main)
+    return {node.output: node for node in selecting if node.output and not node.output.is_output}
+
+
+def _sizes(run: Run, context: Context, values: list[Value]) -> list[int]:
+    observation = observe(context, [Tap(value, _report_size) for value in values], run.maker, [run.guess], exact=True)
+    return [int(observation.number(value) or 0) for value in values]
+
+
+def _report_size(point: TapPoint) -> None:
+    point.report(point.output.size())
 
 
 def _differ(one: float, other: float) -> bool:

@@ -4,89 +4,109 @@ import numpy as np
 
 from onnxinit.errors import CannotRunError
 from onnxinit.graph import walks
-from onnxinit.graph.index import index
-from onnxinit.graph.nodes import Graph, Value, origin
+from onnxinit.graph.nodes import Node, Value, origin
 from onnxinit.ops.facts import Trait
-from onnxinit.runtime import outputs as measure
-from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.runner import Runner
-from onnxinit.storage.model import Model
+from onnxinit.runtime.outputs import floats_in, rms
+from onnxinit.structure.context import Context
+from onnxinit.verification.advice import advice_for, failure
+from onnxinit.verification.compare import largest_change
 from onnxinit.verification.overflow import first_overflow
-from onnxinit.verification.run import Run, failure
-from onnxinit.verification.signal import EXPLODED_RMS, VANISHED_RMS, advice_for
+from onnxinit.verification.run import Run
+from onnxinit.verification.signal import EXPLODED_RMS, VANISHED_RMS
 
 INDEPENDENT = 1e-3  # outputs that move less than this between two unrelated inputs ignore them
 UNIT_CONSTANT = 4  # A larger stored number on the way to an output gives it units, such as pixels.
-SAMPLED_VALUES = 4096
+SAMPLED_VALUES = 4096  # of such a tensor. A grid of anchors passes that number long before.
 
 
-def half_overflow(maker: InputMaker, run: Run) -> str | None:
+def describe_overflow(run: Run, context: Context) -> str | None:
+    """Say where this model, the run's subject or its source, overflows on the run's inputs."""
+    if not run.outputs:
+        return None
     try:
-        where = first_overflow(maker, run.guess) if run.outputs else None
+        node = first_overflow(context, run.maker, run.guess)
     except CannotRunError as error:
         run.warn(f"The activations could not be checked for float16 overflow: {error}.")
         return None
-    return where and f"the activations leave float16's range at {where!r}, which spoils the outputs on a GPU"
+    if not node:
+        return None
+    return f"the activations leave float16's range at {node.name!r}, which spoils the outputs on a GPU"
 
 
-def judge_overflow(maker: InputMaker, run: Run, excusing: Model | None = None) -> None:
-    """An overflow fails, unless the `excusing` source has one too."""
-    if problem := half_overflow(maker, run):
-        if not excusing or not (theirs := half_overflow(InputMaker(index(excusing), maker.given), run)):
-            raise failure(problem, advice_for(maker.graph.model.proto) or "Keep that part of the model in float32")
-        run.warn(f"As in the source, {problem}." if theirs == problem else f"Here {problem}. In the source {theirs}.")
-
-
-def judge_health(subject: Runner, maker: InputMaker, run: Run, excusing: Model | None = None) -> None:
-    graph, advice = maker.graph, advice_for(maker.graph.model.proto)
-    judge_overflow(maker, run, excusing)
-    if excusing:  # A stand-in's sizes are its source's.
+def require_no_overflow(run: Run, unless_source_overflows: bool = False) -> None:
+    problem = describe_overflow(run, run.subject.context)
+    if not problem:
         return
-    floats = ((value, measure.numbers(run.outputs.get(value.name))) for value in graph.main.outputs)
-    sizes = {value: measure.rms(values) for value, values in floats if values is not None and _is_from_layers(value)}
+    theirs = describe_overflow(run, run.source.context) if unless_source_overflows and run.source else None
+    if not theirs:
+        raise failure(problem, advice_for(run.subject.model.proto) or "Keep that part of the model in float32")
+    if theirs == problem:
+        run.warn(f"As in the source, {problem}.")
+    else:
+        run.warn(f"Here {problem}. In the source {theirs}.")
+
+
+def warn_of_useless_outputs(run: Run) -> None:
+    problem = _useless_outputs(run)
+    if problem:
+        advice = advice_for(run.subject.model.proto)
+        run.warn(f"{problem}. {advice}." if advice else f"{problem}.")
+
+
+def _useless_outputs(run: Run) -> str | None:
+    graph = run.subject.context.graph
+    sizes = {}
+    for output in graph.main.outputs:
+        values = floats_in(run.outputs.get(output.name))
+        if values is not None and _is_from_layers(output):
+            sizes[output] = rms(values)
     if not sizes:
-        return
-    largest, advice = max(sizes, key=sizes.__getitem__), f" {advice}." if advice else ""
+        return None
+    largest = max(sizes, key=lambda output: sizes[output])
     if sizes[largest] > EXPLODED_RMS and not _has_units(largest):
-        run.warn(f"Output {largest.name!r} has exploded, to an RMS of {sizes[largest]:.2g}.{advice}")
-    elif sizes[largest] < VANISHED_RMS and not _is_softmax(largest):
-        run.warn(f"Output {largest.name!r} has vanished, to an RMS of {sizes[largest]:.2g}.{advice}")
-    elif _has_layers(graph):
-        feeds = maker.feeds(run.guess._replace(seed=run.guess.seed + 1))
-        differ = any(not np.array_equal(value, run.feeds[key]) for key, value in feeds.items())
-        if differ and (other := subject.attempt(feeds)) and measure.largest_change(other, run.outputs) < INDEPENDENT:
-            run.warn(f"The outputs hardly depend on the input.{advice}")
+        return f"Output {largest.name!r} has exploded, to an RMS of {sizes[largest]:.2g}"
+    if sizes[largest] < VANISHED_RMS and not _is_softmax(largest):
+        return f"Output {largest.name!r} has vanished, to an RMS of {sizes[largest]:.2g}"
+    if any(map(walks.has_weight, graph.nodes)) and _ignores_its_inputs(run):
+        return "The outputs hardly depend on the input"
+    return None
 
 
-def _has_layers(graph: Graph) -> bool:
-    return any(map(walks.has_weight, graph.nodes))
+def _ignores_its_inputs(run: Run) -> bool:
+    inputs = run.maker.make(run.guess._replace(seed=run.guess.seed + 1))
+    if all(np.array_equal(value, run.inputs[name]) for name, value in inputs.items()):
+        return False
+    outputs = run.subject.finite_outputs(inputs)
+    return outputs is not None and largest_change(outputs, run.outputs) < INDEPENDENT
 
 
 def _is_from_layers(output: Value) -> bool:
     """Whether a layer or a subgraph comes before it, which a constant output or a passed-on input lacks."""
-    reached, seen = [output], {output}
-    for value in reached:
-        if (node := value.producer) and not value.static:
-            if walks.has_weight(node) or node.bodies or node.link:
-                return True
-            reached += [given for given in node.inputs if given and given not in seen]
-            seen.update(filter(None, node.inputs))
-    return False
+    before = walks.walk(_computing([output]), lambda node: _computing(node.inputs))
+    return any(walks.has_weight(node) or node.bodies or node.link for node in before)
+
+
+def _computing(values: list[Value] | list[Value | None]) -> list[Node]:
+    """The nodes that compute those of these values that are activations."""
+    return [value.producer for value in values if value and value.producer and not value.static]
 
 
 def _has_units(output: Value) -> bool:
     """Whether strides, a grid or an image's size are applied between the last layers and this output."""
-    reached = [output]
-    for value in reached:
-        node = value.producer
-        if not node or walks.has_weight(node) or len(reached) > walks.MAX_NEIGHBOURS:
-            continue
-        for operand in node.operands() if walks.is_affine(node) else ():
-            stored = origin(operand)
-            if operand.static and (not stored or abs(stored.read(0, SAMPLED_VALUES)).max(initial=0) > UNIT_CONSTANT):
-                return True
-        reached += walks.activations(node)
-    return False
+
+    def step(node: Node) -> list[Node]:
+        return [] if walks.has_weight(node) else _computing(node.operands())
+
+    before = walks.walk(_computing([output]), step, max_items=walks.MAX_NEIGHBOURS)
+    return any(_is_large_constant(operand) for node in filter(walks.is_affine, before) for operand in node.operands())
+
+
+def _is_large_constant(operand: Value) -> bool:
+    """One that the graph computes, as from a shape, counts as large."""
+    if not operand.static:
+        return False
+    stored = origin(operand)
+    return not stored or abs(stored.read(0, SAMPLED_VALUES)).max(initial=0) > UNIT_CONSTANT
 
 
 def _is_softmax(output: Value) -> bool:

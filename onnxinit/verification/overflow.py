@@ -1,74 +1,71 @@
 """Find where a float16 model overflows. The CPU computes much of float16 in float32, which hides that."""
 
+import math
+
 import numpy as np
-from onnx import GraphProto, TensorProto
+from onnx import TensorProto
 
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph, Node, Value
-from onnxinit.graph.shapes import Shapes
+from onnxinit.graph.nodes import Node, Value
+from onnxinit.graph.shapes import dtype
 from onnxinit.ops.facts import Kind, Trait
-from onnxinit.runtime import outputs as measure
-from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.inputs.maker import Guess, InputMaker
-from onnxinit.runtime.inputs.user import dtype
-from onnxinit.runtime.probe.observe import Probe
-from onnxinit.structure.quantization import Quantization
+from onnxinit.runtime.outputs import floats_in, rms
+from onnxinit.runtime.probe.graph import Tap, TapPoint
+from onnxinit.runtime.probe.observe import Observation, observe
+from onnxinit.runtime.probe.tensor import Tensor
+from onnxinit.structure.context import Context
 
-HALF_LIMIT = 65520.0  # From here on, float16 rounds to infinity.
+FLOAT16_LIMIT = 65520.0  # From here on, float16 rounds to infinity.
 HARMLESS_CHANGE = 0.01  # of the outputs, as when 1 / (1 + exp(x)) overflows to the right answer
+_PEAK = "float16 peak"
 
 
-class _HalfProbe(Probe):
-    """Reports the peak of each watched value, and makes the overflowing ones infinite where they are too large."""
+class OverflowCheck:
+    """Observe the model with `taps`, beside any others, and then ask `first_harmful`."""
 
-    def __init__(self, graph: Graph, watched: dict[Value, Node], overflowing: frozenset[Value] = frozenset()) -> None:
-        super().__init__(graph, Quantization(graph))
-        self.watched, self.overflowing = watched, overflowing
+    def __init__(self, context: Context, maker: InputMaker) -> None:
+        self._context = context
+        self._maker = maker
+        self._watched = _float16_values(context)
+        self.taps = [Tap(value, _report_peak) for value in self._watched]
 
-    def rewrites(self, node: Node) -> bool:
-        return node.output in self.overflowing
+    def too_large(self, observation: Observation) -> list[Value]:
+        """The values that float16 cannot hold and float32 can."""
+        peaks = {value: observation.number(value, _PEAK) or 0 for value in self._watched}
+        return [value for value, peak in peaks.items() if FLOAT16_LIMIT <= peak < math.inf]
 
-    def computed(self, node: Node, raw: str, into: GraphProto) -> str:
-        if node.output not in self.watched:
-            return raw
-        # A mask's fill may well reach minus infinity on its way to a softmax.
-        sizes = raw if node.has(Trait.AFFINE) and walks.feeds_softmax(node) else self.op(into, "Abs", raw)
-        self.report(node.output, self.op(into, "ReduceMax", self.flat(into, sizes)), node)
-        if node.output not in self.overflowing:
-            return raw
-        limit = self.scalar(into, self.constant((HALF_LIMIT,)))
-        fits = self.op(into, "Cast", self.op(into, "Less", sizes, limit), to=TensorProto.FLOAT)
-        return self.op(into, "Div", raw, fits)
-
-
-def first_overflow(maker: InputMaker, guess: Guess) -> str | None:
-    """Return the name of the first node whose overflow does harm. That of a layer or a norm always does."""
-    graph = maker.graph
-    has_half = any(holding.stored.data_type == TensorProto.FLOAT16 for holding in graph.holdings)
-    if not has_half and not any(dtype(feed) == np.float16 for feed in graph.inputs):
-        return None
-    types = Shapes(graph).data_types()
-    watched = {node.output: node for node in graph.nodes if node.output and _may_grow(node)}
-    watched = {value: node for value, node in watched.items() if types[value] == TensorProto.FLOAT16}
-    exact = _HalfProbe(graph, watched)
-    peaks = exact.measure(maker, [guess], CPU)
-    too_large = [value for value in watched if HALF_LIMIT <= peaks.get(value, 0) < np.inf]
-    if not too_large:
-        return None
-    if not any(watched[value].facts.kind in (Kind.LAYER, Kind.NORM) or value.is_output for value in too_large):
-        rounded = _HalfProbe(graph, watched, frozenset(too_large))
-        rounded.measure(maker, [guess], CPU)
-        if all(_is_unharmed(rounded.outputs[name], output) for name, output in exact.outputs.items()):
+    def first_harmful(self, observation: Observation) -> Node | None:
+        """Return the first node that overflows, if that does harm. In a layer, a norm or an output it always does."""
+        values = self.too_large(observation)
+        if not values:
             return None
-    return watched[too_large[0]].name
+        for value in values:
+            if value.is_output or self._watched[value].facts.kind in (Kind.LAYER, Kind.NORM):
+                return self._watched[values[0]]
+        taps = [Tap(value, _overflow) for value in values]
+        spoiled = observe(self._context, taps, self._maker, [observation.guess])
+        if all(_is_unharmed(spoiled.outputs[name], output) for name, output in observation.outputs.items()):
+            return None
+        return self._watched[values[0]]
 
 
-def _is_unharmed(output: object, exact: object) -> bool:
-    """The change is held against the spread, so that an offset hides nothing."""
-    new, old = measure.numbers(output), measure.numbers(exact)
-    if new is None or old is None or new.shape != old.shape:
-        return old is None
-    return bool(measure.rms(new - old) <= HARMLESS_CHANGE * (old.std() or measure.rms(old)))
+def first_overflow(context: Context, maker: InputMaker, guess: Guess) -> Node | None:
+    """Make the check by itself. A model without float16 is not run."""
+    check = OverflowCheck(context, maker)
+    if not check.taps:
+        return None
+    return check.first_harmful(observe(context, check.taps, maker, [guess]))
+
+
+def _float16_values(context: Context) -> dict[Value, Node]:
+    """Those that could overflow, each with the node that computes it."""
+    graph = context.graph
+    stores_float16 = any(holding.stored.data_type == TensorProto.FLOAT16 for holding in graph.holdings)
+    if not stores_float16 and not any(dtype(value) == np.float16 for value in graph.inputs):
+        return {}
+    growing = {node.output: node for node in graph.nodes if node.output and _may_grow(node)}
+    return {value: node for value, node in growing.items() if context.data_types[value] == TensorProto.FLOAT16}
 
 
 def _may_grow(node: Node) -> bool:
@@ -77,3 +74,33 @@ def _may_grow(node: Node) -> bool:
     is_copy = walks.moves(node) and not node.has(Trait.CASTS, Trait.DEQUANTIZES)
     is_weight = node.output is not None and node.output.static and node.output.bulk > 1
     return not (is_bounded or is_copy or is_weight or node.link or node.bodies)
+
+
+def _sizes(point: TapPoint) -> Tensor:
+    """A mask's fill may well reach minus infinity on its way to a softmax, so there the sign counts."""
+    if point.node.has(Trait.AFFINE) and walks.feeds_softmax(point.node):
+        return point.output
+    return point.output.abs()
+
+
+def _report_peak(point: TapPoint) -> None:
+    point.report(_sizes(point).max(), _PEAK)
+
+
+def _overflow(point: TapPoint) -> None:
+    """Make the values that are too large infinite, as float16 would."""
+    sizes = _sizes(point)
+    point.report(sizes.max(), _PEAK)
+    limit = sizes.beside(FLOAT16_LIMIT).reshape()
+    point.output = point.output / sizes.is_below(limit)
+
+
+def _is_unharmed(output: object, exact: object) -> bool:
+    """The change is held against the standard deviation, so that an offset hides nothing."""
+    new = floats_in(output)
+    old = floats_in(exact)
+    if old is None:
+        return True
+    if new is None or new.shape != old.shape:
+        return False
+    return bool(rms(new - old) <= HARMLESS_CHANGE * (old.std() or rms(old)))

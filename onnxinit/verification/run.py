@@ -1,53 +1,86 @@
 """Prove that a model is valid and runs, and tell its faults from its source's and from those of our made-up inputs."""
 
-import math
 import re
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
 
-from onnxinit.errors import CannotRunError, OnnxInitError, some
-from onnxinit.graph.nodes import Graph
-from onnxinit.results import Signal, Verification
-from onnxinit.runtime import outputs as measure
+from onnxinit.errors import NAMES_SHOWN, CannotRunError, some
+from onnxinit.results import Verification
 from onnxinit.runtime.child import CrashError, OutOfMemoryError, OutOfTimeError
-from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.inputs.maker import Arrays, Guess, InputMaker
+from onnxinit.runtime.inputs.user import UserInputs
 from onnxinit.runtime.limits import open_loops
-from onnxinit.runtime.outputs import Outputs
-from onnxinit.runtime.runner import Bench, NoWeightsError, Runner
+from onnxinit.runtime.outputs import Outputs, not_finite
+from onnxinit.runtime.runner import Attempt, NoWeightsError, Runner
 from onnxinit.runtime.session import MESSAGE_LENGTH
-from onnxinit.storage import recipe
 from onnxinit.storage.model import Model
-from onnxinit.verification.signal import EXPLODED_RMS, advice_for, measure_signal
+from onnxinit.verification.advice import failure
+from onnxinit.verification.compare import describe, mismatches
+from onnxinit.verification.not_finite import not_finite_error, require_inputs_may_be_the_cause
 
 _OVER_BUDGET = (OutOfTimeError, OutOfMemoryError)
+SKIPPED = Verification("skipped")
 
 
 @dataclass
 class Run:
-    """A verification, with the run behind it if there was one."""
+    """A verification under way: the models, what is known so far, and the finite run if there was one."""
 
-    verification: Verification
-    guess: Guess
-    feeds: Arrays
-    outputs: Outputs
+    subject: Runner  # the model that is verified
+    source: Runner | None  # the one that it was made from
+    maker: InputMaker
+    verification: Verification = SKIPPED
+    guess: Guess = field(default_factory=Guess)
+    inputs: Arrays = field(default_factory=dict)
+    outputs: Outputs = field(default_factory=dict)
     change: float | None = None  # from the outputs that it was compared with
 
-    def warn(self, *warnings: str) -> None:
-        self.verification = replace(self.verification, warnings=(*self.verification.warnings, *warnings))
+    def warn(self, warning: str) -> None:
+        self.verification = replace(self.verification, warnings=(*self.verification.warnings, warning))
 
     def doubt(self, reason: str) -> None:
+        """Neither pass nor fail it."""
         self.verification = replace(self.verification, status="unverified", reason=f"{reason}.")
 
+    def compare_with(self, expected: Outputs) -> None:
+        """Have the report on each output say how far it is from these."""
+        self.verification = replace(self.verification, outputs=describe(self.outputs, expected))
 
-def failure(problem: str, advice: str | None = None) -> OnnxInitError:
-    return OnnxInitError(f"Verification failed: {problem}.{f' {advice}.' if advice else ''}")
+
+def verify_output(subject: Runner, source: Runner, user: UserInputs) -> Run:
+    """Verify a model that we have made, and index it while the worker opens it."""
+    from concurrent.futures import ThreadPoolExecutor  # It brings in logging.
+
+    with ThreadPoolExecutor(1) as pool:
+        maker = pool.submit(InputMaker, subject.context, user)
+        subject.load()
+    return verify_run(subject, source, maker.result(), is_ours=True)
 
 
-def checker_complaint(model: Model) -> str | None:
+def verify_run(subject: Runner, source: Runner | None, maker: InputMaker, is_ours: bool) -> Run:
+    """Raise if the subject is at fault. If that cannot be told, say why. Under `auto`, the CPU gets a second try."""
+    complaint = _checker_complaint(subject.model)
+    if complaint and source and _checker_complaint(source.model):
+        complaint = None
+    elif complaint and is_ours:  # Other tools write files that only it minds, such as unsorted ones.
+        raise failure(f"onnx's checker rejects the model but not its source: {complaint}")
+    sessions = subject.sessions
+    sessions.may_never_stop = bool(open_loops(subject.context.graph))
+    run = Run(subject, source, maker)
+    _verify_on_device(run, complaint)
+    if run.verification.status == "unverified" and sessions.device.is_optional:
+        warning = f"It ran on the CPU, since on {sessions.device.name} it is not verified. {run.verification.reason}"
+        sessions.move_to_cpu()
+        run = Run(subject, source, maker)
+        _verify_on_device(run, complaint)
+        if run.outputs:
+            run.warn(warning)
+    return run
+
+
+def _checker_complaint(model: Model) -> str | None:
     try:
         onnx.checker.check_model(model.proto, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError) as error:
@@ -55,137 +88,111 @@ def checker_complaint(model: Model) -> str | None:
     return None
 
 
-def verify(subject: Runner, source: Runner | None, maker: InputMaker, is_ours: bool = True) -> Run:
-    """Raise if the subject is at fault. If that cannot be told, say why. Under `auto`, the CPU gets a second try."""
-    bench, complaint = subject.bench, checker_complaint(subject.model)
-    if complaint and source and checker_complaint(source.model):
-        complaint = None
-    elif complaint and source and is_ours:  # Other tools write files that only it minds, such as unsorted ones.
-        raise failure(f"onnx's checker rejects the model but not its source: {complaint}")
-    bench.may_never_stop = bool(open_loops(maker.graph))
-    run = _on_device(subject, source, maker, complaint)
-    if run.verification.status == "unverified" and bench.device.is_optional:
-        warning = f"It ran on the CPU, since on {bench.device.name} it is not verified. {run.verification.reason}"
-        bench.move_to_cpu()
-        run = _on_device(subject, source, maker, complaint)
-        run.warn(*[warning] * bool(run.outputs))
-    return run
-
-
-def _on_device(subject: Runner, source: Runner | None, maker: InputMaker, complaint: str | None) -> Run:
-    if error := subject.load_error:
-        return _not_loaded(error, source, complaint)
-    run = _first_good_run(subject, source, maker)
-    if run.outputs and (misfits := list(measure.misfits(run.outputs, maker.graph))):
-        theirs = source.attempt(run.feeds) if source else None
-        if not source or (theirs and not any(measure.misfits(theirs, maker.graph))):
-            raise failure(misfits[0])
-        run.warn(f"{'As in the source,' if theirs else 'The source cannot be compared, but'} {misfits[0]}.")
+def _verify_on_device(run: Run, complaint: str | None) -> None:
+    if error := run.subject.load():
+        run.doubt(_why_not_loaded(error, run.source, complaint))
+        return
+    try:
+        _find_finite_run(run)
+    except CannotRunError as error:  # No inputs can be made up.
+        run.doubt(f"It cannot be run: {error}")
+    if run.outputs:
+        _require_declared_outputs(run)
     if complaint:
         run.warn(f"onnx's checker objects, though ONNX Runtime does not: {complaint}.")
     if run.verification.device_nodes == 0:
-        run.doubt(f"No node ran on {subject.bench.device.name}, which left them all to the CPU. Try another --device")
-    return run
+        device = run.subject.sessions.device
+        run.doubt(f"No node ran on {device.name}, which left them all to the CPU. Try another --device")
 
 
-def _not_loaded(error: CannotRunError, source: Runner | None, complaint: str | None) -> Run:
+def _why_not_loaded(error: CannotRunError, source: Runner | None, complaint: str | None) -> str:
+    """Raise if that is the model's fault."""
     if isinstance(error, NoWeightsError):
-        return _unverified("It has no weights, so it cannot run. `onnxinit reinit` fills it")
-    if source and not isinstance(error, _OVER_BUDGET) and not source.load_error:
+        return "It has no weights, so it cannot run. `onnxinit reinit` fills it"
+    if source and not isinstance(error, _OVER_BUDGET) and not source.load():
         raise failure(f"ONNX Runtime loads the source but not the model: {error}")
     if complaint and not source and not re.search(r"[Oo]pset|IR version", str(error)):
         raise failure(f"the model is invalid: {complaint}")
-    return _unverified(f"ONNX Runtime cannot load it: {error}. Try another --device or runtime, or --no-verify")
+    return f"ONNX Runtime cannot load it: {error}. Try another --device or runtime, or --no-verify"
 
 
-def _unverified(reason: str) -> Run:
-    return Run(Verification("unverified", f"{reason}."), Guess(0), {}, {})
+def _find_finite_run(run: Run) -> None:
+    """Try one guess after another. A guess that fails the model and not its source is the model's fault."""
+    reasons = []
+    first_not_finite: Attempt | None = None
+    for attempt in run.subject.try_guesses(run.maker, run.maker.guesses()):
+        if attempt.error:
+            reasons.append(_why_not_run(run, attempt))
+            if _is_hopeless(run, attempt):
+                run.doubt(f"{reasons[-1]}. {run.maker.advice()}")
+                return
+        elif not not_finite(attempt.outputs):
+            _accept(run, attempt)
+            return
+        elif run.source and run.source.finite_outputs(attempt.inputs, attempt.is_retry):
+            raise not_finite_error(run.subject, run.maker, attempt)
+        elif not first_not_finite:
+            first_not_finite = attempt
+    if not first_not_finite:
+        run.doubt(f"{reasons[0]}. {run.maker.advice()}")
+    elif run.source and not run.source.load():
+        run.doubt(f"Neither it nor its source gives finite outputs on these inputs. {run.maker.advice()}")
+    else:
+        require_inputs_may_be_the_cause(run.subject, run.maker, first_not_finite)
+        names = some(not_finite(first_not_finite.outputs))
+        run.doubt(f"Output {names} is not finite, which the made-up inputs may be the cause of. Pass --input")
 
 
-def _first_good_run(subject: Runner, source: Runner | None, maker: InputMaker) -> Run:
-    reasons, not_finite = [], None
-    for tries, guess in enumerate(maker.guesses()):
-        try:
-            feeds = maker.feeds(guess)
-        except CannotRunError as error:
-            return _unverified(f"It cannot be run: {error}")
-        try:
-            outputs = subject.run(feeds, tries > 0)
-        except CannotRunError as error:
-            reasons.append(_not_run(error, source, maker.graph, feeds, tries > 0))
-            if isinstance(error, CrashError) or (
-                isinstance(error, _OVER_BUDGET) and (not tries or open_loops(maker.graph))
-            ):
-                return _unverified(f"{reasons[-1]}. {maker.advice()}")
-            continue
-        if not (names := measure.not_finite(outputs)):
-            return Run(_verified(subject, feeds, outputs), guess, feeds, outputs)
-        not_finite = not_finite or (names, guess)
-        if source and source.attempt(feeds, tries > 0):
-            raise _not_finite(names, maker, _signal(maker, guess))
-    if not_finite:
-        return _never_finite(*not_finite, subject, source, maker)
-    return _unverified(f"{reasons[0]}. {maker.advice()}")
-
-
-def _verified(subject: Runner, feeds: Arrays, outputs: Outputs) -> Verification:
-    session, shapes = subject.session, {name: np.shape(value) for name, value in feeds.items()}
-    nodes = {"device_nodes": session.device_nodes, "cpu_nodes": session.cpu_nodes}
-    return Verification("verified", None, session.provider, shapes, measure.describe(outputs), **nodes)  # type: ignore[arg-type]
-
-
-def _not_run(error: CannotRunError, source: Runner | None, graph: Graph, feeds: Arrays, is_retry: bool) -> str:
-    """Raise if the source runs on these inputs, and otherwise return what went wrong."""
-    cause, loops = str(error), open_loops(graph) if isinstance(error, _OVER_BUDGET) else []
-    if loops:
-        cause = f"its {loops[0].op} {some(loop.name for loop in loops)} does not stop: {error}"
-    if source and (loops or not isinstance(error, _OVER_BUDGET)) and source.attempt(feeds, is_retry):
-        advice = "To have it stop, --keep the values that decide when, or pass --no-verify" if loops else None
-        raise failure(f"the source runs but the model does not: {cause}", advice) from error
-    shapes = [f"{name}:{list(np.shape(value))}" for name, value in feeds.items()]
-    return f"It does not run on inputs of {' '.join(shapes[:3] + ['...'] * (len(shapes) > 3))}: {cause}"
-
-
-def _never_finite(names: list[str], guess: Guess, subject: Runner, source: Runner | None, maker: InputMaker) -> Run:
-    """With no source to compare, it is the model's fault only if our inputs cannot be the cause."""
-    if source and not source.load_error:
-        return _unverified(f"Neither it nor its source gives finite outputs on these inputs. {maker.advice()}")
-    graph, signal = maker.graph, _signal(maker, guess)
-    if broken := _holding_nan(graph):
-        raise failure(f"output {some(names)} is not finite, since {broken!r} holds NaN", "Export the model again")
-    if not (device := subject.bench.device).is_cpu:
-        with Bench(CPU) as bench:
-            if bench.runner(subject.model).attempt(maker.feeds(guess)):
-                problem = f"output {some(names)} is not finite on {device.name}, and is on the CPU"
-                raise failure(problem, "`verify --device cpu` names a float16 overflow if that is the cause")
-    if all(feed.name in maker.given.values for feed in graph.inputs) or _has_large_layer(signal):
-        raise _not_finite(names, maker, signal)
-    return _unverified(
-        f"Output {some(names)} is not finite, which the made-up inputs may be the cause of. Pass --input"
+def _accept(run: Run, attempt: Attempt) -> None:
+    session = run.subject.session
+    run.guess = attempt.guess
+    run.inputs = attempt.inputs
+    run.outputs = attempt.outputs
+    run.verification = Verification(
+        status="verified",
+        provider=session.provider,
+        input_shapes={name: np.shape(value) for name, value in attempt.inputs.items()},
+        outputs=describe(attempt.outputs),
+        device_nodes=session.device_nodes,
+        cpu_nodes=session.cpu_nodes,
     )
 
 
-def _holding_nan(graph: Graph) -> str | None:
-    """A lone NaN may be a marker, as an imputer's is."""
-    floats = (stored for stored, *_ in graph.holdings if stored.is_float and stored.size > 1)
-    return next((stored.name for stored in floats if any(np.isnan(slab).any() for slab in stored.slabs())), None)
+def _why_not_run(run: Run, attempt: Attempt) -> str:
+    """Raise if the source runs on these inputs. A run that was only stopped says nothing, unless it was in a loop."""
+    is_over_budget = isinstance(attempt.error, _OVER_BUDGET)
+    loops = open_loops(run.subject.context.graph) if is_over_budget else []
+    cause = str(attempt.error)
+    advice = None
+    if loops:
+        cause = f"its {loops[0].op} {some(loop.name for loop in loops)} does not stop: {cause}"
+        advice = "To have it stop, --keep the values that decide when, or pass --no-verify"
+    if run.source and (loops or not is_over_budget) and run.source.finite_outputs(attempt.inputs, attempt.is_retry):
+        raise failure(f"the source runs but the model does not: {cause}", advice) from attempt.error
+    shapes = [f"{name}:{list(np.shape(value))}" for name, value in attempt.inputs.items()]
+    if len(shapes) > NAMES_SHOWN:
+        shapes = [*shapes[:NAMES_SHOWN], "..."]
+    return f"It does not run on inputs of {' '.join(shapes)}: {cause}"
 
 
-def _signal(maker: InputMaker, guess: Guess) -> Signal | None:
-    with suppress(CannotRunError):
-        return measure_signal(maker, [guess], CPU, count_dead=False)
-    return None
+def _is_hopeless(run: Run, attempt: Attempt) -> bool:
+    """Whether further guesses would only cost as much again."""
+    if isinstance(attempt.error, _OVER_BUDGET):
+        return not attempt.is_retry or run.subject.sessions.may_never_stop
+    return isinstance(attempt.error, CrashError)
 
 
-def _has_large_layer(signal: Signal | None) -> bool:
-    peaks = (layer.peak for layer in signal.layers) if signal else ()
-    return any(peak is not None and EXPLODED_RMS < peak <= math.inf for peak in peaks)
-
-
-def _not_finite(names: list[str], maker: InputMaker, signal: Signal | None) -> OnnxInitError:
-    proto, where = maker.graph.model.proto, signal and (signal.overflows_at or signal.explodes_at)
-    at_fault, advice = f". The signal first goes out of range at {where!r}" if where else "", advice_for(proto)
-    if signal and not any(layer.peak is not None and EXPLODED_RMS < layer.peak < math.inf for layer in signal.layers):
-        at_fault += ". No layer is large before that, so it may divide 0 by 0 or overflow in an Exp"
-        advice = "Try `reinit --calibrate`, or --jitter 0.01" if recipe.is_fresh(proto) else advice
-    return failure(f"output {some(names)} is not finite{at_fault}", advice)
+def _require_declared_outputs(run: Run) -> None:
+    graph = run.subject.context.graph
+    mismatch = next(mismatches(run.outputs, graph), None)
+    if not mismatch:
+        return
+    if not run.source:
+        raise failure(mismatch)
+    theirs = run.source.finite_outputs(run.inputs)
+    if not theirs:
+        run.warn(f"The source cannot be compared, but {mismatch}.")
+    elif any(mismatches(theirs, graph)):
+        run.warn(f"As in the source, {mismatch}.")
+    else:
+        raise failure(mismatch)

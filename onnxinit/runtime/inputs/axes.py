@@ -8,10 +8,10 @@ from typing import NamedTuple
 from onnx import ValueInfoProto
 
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph, Node, Value, origin
-from onnxinit.graph.shapes import Shapes, Undeclared, infer_types
+from onnxinit.graph.nodes import Node, Value, origin
+from onnxinit.graph.shapes import Undeclared, infer_types
 from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
-from onnxinit.structure.channels import Channels, find_channels
+from onnxinit.structure.context import Context
 from onnxinit.structure.layouts import layout
 
 Axis = tuple[Value, int]
@@ -45,8 +45,10 @@ class _Symbolic(Undeclared):
 class Demands:
     """Each answer is worked out when first asked for, since most models run on a first guess."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self._shapes = graph, Shapes(graph)
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.graph = context.graph
+        self._shapes = context.shapes
 
     def of_cache(self, node: Node, rank: int) -> dict[int, int]:
         """The sizes that an attention operator demands of its past, by axis from the end."""
@@ -59,11 +61,17 @@ class Demands:
             head = self._head_size(node.input(1), shared) or self._head_size(node.input(0), heads)
         else:
             head = self._head_size(node.input(0), heads + 2 * shared)
-        found = {-1: -(-head * node.attribute("kv_cache_bit_width", 8) // 8)} if head else {}
-        if node.facts.paged:
-            return found | {-3: PAGE_TOKENS, -2: shared}
-        window = node.attribute("local_window_size", 0) if node.attribute("sliding_window_cache") else 0
-        return found | ({-2: window} if window > 0 else {}) | ({-3: shared} if shared > 1 and rank > 3 else {})
+        sizes = {}
+        if head:
+            sizes[-1] = math.ceil(head * node.attribute("kv_cache_bit_width", 8) / 8)
+        if node.facts.paged:  # (blocks, tokens, heads, size)
+            return sizes | {-3: PAGE_TOKENS, -2: shared}
+        # (batch, heads, tokens, size)
+        if node.attribute("sliding_window_cache") and node.attribute("local_window_size", 0) > 0:
+            sizes[-2] = node.attribute("local_window_size")
+        if shared > 1 and rank > 3:
+            sizes[-3] = shared
+        return sizes
 
     def _head_size(self, value: Value | None, heads: int) -> int | None:
         if value is None:
@@ -71,21 +79,24 @@ class Demands:
         shape = self._shapes.inferred(value)
         if shape and len(shape) > 3:
             return shape[-1]
-        channels = self._channels.get(value)
-        width = (shape and shape[-1]) or (channels and channels.axis == -1 and channels.size)
+        channels = self._context.channels.get(value)
+        width = shape[-1] if shape else None
+        if not width and channels and channels.axis == -1:
+            width = channels.size
         return width // heads if width else None
-
-    @cached_property
-    def _channels(self) -> dict[Value, Channels]:
-        return find_channels(self.graph, self._shapes)
 
     @cached_property
     def _axes(self) -> dict[str, list[Axis | None]]:
         """For each axis of each value, the input's axis that it is."""
-        feeds, found = {feed.name: feed for feed in self.graph.inputs}, {}
+        inputs = {value.name: value for value in self.graph.inputs}
+
+        def input_axis(symbol: str) -> Axis | None:
+            axis, _, name = symbol.removeprefix(_SYMBOL).partition(":")
+            return (inputs[name], int(axis)) if name in inputs else None
+
+        found = {}
         for name, declared in infer_types(_Symbolic(self.graph).build()).items():
-            symbols = (dim.dim_param.removeprefix(_SYMBOL).partition(":") for dim in declared.tensor_type.shape.dim)
-            found[name] = [(feeds[feed], int(axis)) if feed in feeds else None for axis, _, feed in symbols]
+            found[name] = [input_axis(dim.dim_param) for dim in declared.tensor_type.shape.dim]
         return found
 
     @cached_property
@@ -95,7 +106,9 @@ class Demands:
         for node in self.graph.nodes:
             for value in walks.activations(node)[:1]:
                 axes = self._axes.get(value.name, [])
-                for at, size in self._wanted(node, len(axes)) if any(axes) else ():
+                if not any(axes):
+                    continue
+                for at, size in self._wanted(node):
                     if -len(axes) <= at < len(axes) and (axis := axes[at]):
                         found.setdefault(axis, size)
         return found
@@ -106,7 +119,8 @@ class Demands:
         read = (value for node in self.graph.nodes if _kernel(node) for value in node.inputs[:1] if value)
         return {axis for value in read for axis in self._axes.get(value.name, [])[2:] if axis}
 
-    def _wanted(self, node: Node, rank: int) -> Iterator[tuple[int, int]]:
+    def _wanted(self, node: Node) -> Iterator[tuple[int, int]]:
+        """Yield the axes of the node's first operand whose sizes its stored inputs fix, with those sizes."""
         stored = [(slot, value) for slot, value in enumerate(node.inputs) if value and value.static and value.bulk]
         for slot, value in stored:
             role, shape = node.facts.role(slot), self._shapes.nominal(value)
@@ -128,7 +142,7 @@ class Demands:
         stride = round(max(reach.stride for reach in reaches))
         least = max(usual, *(reach.size_for(2) for reach in reaches))
         units = [stride * window for window in (1, *self._windows())]
-        return list(dict.fromkeys([*exact, *(-(-least // unit) * unit for unit in units)]))
+        return list(dict.fromkeys([*exact, *(math.ceil(least / unit) * unit for unit in units)]))
 
     def _reaches(self) -> tuple[list[Reach], list[int]]:
         """Also return the sizes at which flattened feature maps fit the dense layers that read them."""
@@ -140,11 +154,14 @@ class Demands:
             weight = origin(node.input(1)) if node.facts.role(1) in DRAWN else None
             seen = layout(node, 1, weight.shape, self._shapes) if weight else None
             if kernel := _kernel(node):
-                before, channels, rank = _slid(before, node, kernel), seen.outputs if seen else channels, len(kernel)
+                before = _slid(before, node, kernel)
+                channels = seen.outputs if seen else channels
+                rank = len(kernel)
             elif seen and channels and node.facts.layout == "matmul":
                 cells, rest = divmod(seen.fans.fan_in, channels)
                 side = round(cells ** (1 / rank))
-                exact += [before.size_for(side)] * (cells > 1 and not rest and side**rank == cells)
+                if cells > 1 and not rest and side**rank == cells:
+                    exact.append(before.size_for(side))
                 channels = 0
             reach |= dict.fromkeys(node.outputs, (before, channels, rank))
         return [Reach(), *(found for found, _, _ in reach.values())], exact
@@ -161,14 +178,18 @@ def _kernel(node: Node) -> list[int]:
     """The window of a convolution or a pooling that shrinks its input."""
     if node.facts.layout == "conv" and (weight := origin(node.input(1))):
         return list(weight.shape[2:])
-    return (
-        list(node.attribute("kernel_shape", ())) if node.facts.kind is Kind.POOL or node.facts.layout == "conv" else []
-    )
+    if node.facts.kind is Kind.POOL or node.facts.layout == "conv":
+        return list(node.attribute("kernel_shape", ()))
+    return []
 
 
 def _slid(before: Reach, node: Node, kernel: list[int]) -> Reach:
     """Along the last axis."""
-    pads, dilation = node.attribute("pads") or [0, 0], (node.attribute("dilations") or [1])[-1]
-    lost = (kernel[-1] - 1) * dilation - pads[-1] - pads[len(pads) // 2 - 1]
-    lost = 0 if node.attribute("auto_pad", b"").startswith(b"SAME") else max(lost, 0)
-    return Reach(before.stride * (node.attribute("strides") or [1])[-1], before.span + before.stride * lost)
+    stride = (node.attribute("strides") or [1])[-1]
+    dilation = (node.attribute("dilations") or [1])[-1]
+    pads = node.attribute("pads") or [0, 0]  # the start of every axis, and then the end of every axis
+    padding = pads[len(pads) // 2 - 1] + pads[-1]
+    lost = max((kernel[-1] - 1) * dilation - padding, 0)
+    if node.attribute("auto_pad", b"").startswith(b"SAME"):
+        lost = 0
+    return Reach(before.stride * stride, before.span + before.stride * lost)

@@ -1,236 +1,171 @@
 """Make up inputs that a model will run on: first by a plain guess, then by what its graph demands."""
 
 import math
-import re
 from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from onnxinit.errors import NAMES_SHOWN, CannotRunError
-from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph, Node, Value, readers
-from onnxinit.graph.shapes import Shape, shape_of
-from onnxinit.ops.facts import Kind, Role, Trait
-from onnxinit.runtime.inputs.axes import Demands
-from onnxinit.runtime.inputs.user import UserInputs, dtype
-from onnxinit.runtime.inputs.values import Setting, is_length, near, sample
+from onnxinit.graph.nodes import Value
+from onnxinit.graph.shapes import dtype, shape_of
+from onnxinit.ops.facts import Trait
+from onnxinit.runtime.inputs.shapes import USUAL_SIZE, InputShapeChooser, axis_names, is_paged, sequence_element
+from onnxinit.runtime.inputs.shapes import Guess as Guess
+from onnxinit.runtime.inputs.user import UserInputs
+from onnxinit.runtime.inputs.values import RunSettings, make_values, near
+from onnxinit.structure.context import Context
 from onnxinit.structure.inherited import UNIT_PEAK, input_range
-from onnxinit.structure.quantization import Quantization
 
-Arrays = dict[str, Any]
+Arrays = dict[str, Any]  # the inputs of one run, by name
+InputShapes = dict[Value, tuple[int, ...]]
 
 MAX_INPUT_BYTES = 2**30
-USUAL_SIZE = 32  # of a free axis
-# Tried last, for what a trace has fixed without a word: ImageNet's side, one step, a short text, BERT's length
-TRACED_SIZES = (64, 224, 1, 8, 512)
-SECOND_OF_AUDIO = 16000  # for a front end that is not made of convolutions
-NORMAL_PEAKS = (2, 1.5 * UNIT_PEAK)  # A quantized input with a range between these takes a standard normal.
-_BATCH = re.compile(r"batch|^[nb]$", re.IGNORECASE)
-_SUM = re.compile(r"(.+?)\s*\+\s*(\d+)")  # an axis such as "batch_size + 1"
-
-
-class Guess(NamedTuple):
-    size: int
-    batch: int = 1
-    cautious: bool = False  # as in Setting
-    past: bool = False  # give a cache a length too
-    width: int | None = None  # of an image, where it is not `size`
-    seed: int = 0
-    solved: bool = False  # follow each free axis through the whole graph, which takes shape inference
-
-
+MIN_VALUE_BYTES = 4  # Narrower floats are drawn as float32 first.
+FITTING_SEED = 100  # far from the first few, which checks use
+FITTING_BATCH = 4  # where the batch size is free
+IMAGENET_SIDE = 224
 # A scale measured on a tiny image is mostly that of its padding. Text recognizers take only a low strip.
-LARGE_IMAGES = (Guess(224), Guess(32, width=1024))
+LARGE_IMAGES = (Guess(IMAGENET_SIDE), Guess(USUAL_SIZE, width=1024))
+# Tried last, in case tracing fixed a size that the file calls dynamic: images, one step, a short text, BERT's length
+TRACED_SIZES = (64, IMAGENET_SIDE, 1, 8, 512)
+SECOND_OF_AUDIO = 16000  # for a front end that is not made of convolutions
+CAUTIOUS_GUESSES = 3  # The first sizes are tried again with cautious values.
+NORMAL_PEAKS = (2, 1.5 * UNIT_PEAK)  # A quantized input with a range between these takes a standard normal.
 
 
 class InputMaker:
-    def __init__(self, graph: Graph, given: UserInputs) -> None:
-        self.graph, self.given, self.demands = graph, given, Demands(graph)
-        self.known: dict[str, int] = {}  # the sizes of named axes
-        for feed in graph.inputs:
-            value = given.values.get(feed.name)
-            shape = value.shape if value is not None and value.ndim else given.shapes.get(feed.name, ())
-            self.known |= {name: size for name, size in zip(_axis_names(feed), shape, strict=False) if name}
-        self._of_cache = cache(self._cache_sizes)
-        firsts = [names for feed in graph.inputs if len(names := _axis_names(feed)) > 1 and not self._is_paged(feed)]
-        self.batch_names = {names[0] for names in firsts}
+    """Proposes guesses, and makes the inputs for each. What the user gave is used as it is."""
+
+    def __init__(self, context: Context, user: UserInputs) -> None:
+        self.user = user
+        self._context = context
+        self._inputs = context.graph.inputs
+        self._chooser = InputShapeChooser(context, user)
+
+    @property
+    def makes_up_values(self) -> bool:
+        """Whether the user has left the values of some input open."""
+        return any(value.name not in self.user.values for value in self._inputs)
 
     def guesses(self, batch: int = 1, seed: int = 0, large: bool = False) -> Iterator[Guess]:
-        """Yield the guesses to try, leaving out those that give the same shapes."""
+        """Yield the guesses to try, leaving out those that give the same shapes. `large` starts with large images."""
         seen: set[object] = set()
         for guess in self._candidates(batch, large):
-            shapes = tuple(self._shape(feed, guess) for feed in self.graph.inputs)
-            too_long = any(shape.count(SECOND_OF_AUDIO) > 1 for shape in shapes) and guess.size == SECOND_OF_AUDIO
-            if (shapes, guess.cautious) not in seen and not too_long and (not seen or self._fits(shapes)):
-                seen.add((shapes, guess.cautious))
-                yield guess._replace(seed=seed)
+            shapes = {value: self._chooser.shape(value, guess) for value in self._inputs}
+            key = (tuple(shapes.values()), guess.cautious)
+            if key in seen or _has_two_audio_axes(guess, shapes):
+                continue
+            if seen and not self._fit_in_memory(shapes):  # The first one is left to fail with a message.
+                continue
+            seen.add(key)
+            yield guess._replace(seed=seed)
+
+    def guesses_for_fitting(self, batch: int = FITTING_BATCH) -> Iterator[Guess]:
+        """For a run that decides values. It has its own seed, so that `signal` and `verify` judge on other inputs."""
+        return self.guesses(batch, FITTING_SEED, large=True)
 
     def _candidates(self, batch: int, large: bool) -> Iterator[Guess]:
-        declared = [shape_of(feed.declared) for feed in self.graph.inputs]
-        has_image = any(shape and len(shape) == 4 and {1, 3} & {*shape[1::2]} for shape in declared)
-        sized = [*(LARGE_IMAGES if large and has_image else ()), Guess(USUAL_SIZE)]
+        declared = [shape_of(value.declared) for value in self._inputs]
+        sized = [Guess()]
+        if large and any(map(_is_image, declared)):
+            sized = [*LARGE_IMAGES, *sized]
         yield sized[0]._replace(batch=batch)
         if any(shape is None or None in shape for shape in declared):
-            sized += map(Guess, (*self.demands.sizes_to_try(USUAL_SIZE), *TRACED_SIZES))
-            sized = [guess._replace(solved=True) for guess in (*sized, Guess(1, past=True), Guess(SECOND_OF_AUDIO))]
-            yield from (guess._replace(batch=size) for size in (batch, 1) for guess in sized)
-        yield from (guess._replace(cautious=True) for guess in sized[:3])
+            sized += [Guess(size) for size in self._chooser.demands.sizes_to_try(USUAL_SIZE)]
+            sized += [Guess(size) for size in TRACED_SIZES]
+            sized += [Guess(1, past=True), Guess(SECOND_OF_AUDIO)]
+            sized = [guess._replace(solved=True) for guess in sized]
+            yield from (guess._replace(batch=batch) for guess in sized)
+            yield from sized
+        yield from (guess._replace(cautious=True) for guess in sized[:CAUTIOUS_GUESSES])
 
-    def feeds(self, guess: Guess) -> Arrays:
-        shapes = {feed: self._shape(feed, guess) for feed in self.graph.inputs if not _is_optional(feed)}
-        if not self._fits(tuple(shapes.values())):
+    def make(self, guess: Guess) -> Arrays:
+        """The same guess always gives the same inputs."""
+        shapes = {value: self._chooser.shape(value, guess) for value in self._inputs if not _is_optional(value)}
+        if not self._fit_in_memory(shapes):
             raise CannotRunError(f"its inputs would take over {MAX_INPUT_BYTES:,} bytes. Pass your own with --input")
-        sequences = (shape[1] for feed, shape in shapes.items() if len(shape) > 1 and not self._is_paged(feed))
-        tokens = guess.size if any(map(self._is_paged, shapes)) else next(sequences, guess.size)
-        setting, made = Setting(np.random.default_rng(guess.seed), tokens, guess.past, guess.cautious), Arrays()
-        for feed, shape in shapes.items():
-            if (value := self.given.values.get(feed.name)) is not None:
-                made[feed.name] = value if value.ndim else np.full(shape, value, value.dtype)
-            elif element := _sequence_element(feed):
-                made[feed.name] = [sample(element, shape, setting)]
+        settings = RunSettings(np.random.default_rng(guess.seed), _tokens(shapes, guess), guess.past, guess.cautious)
+        made = Arrays()
+        for value, shape in shapes.items():
+            given = self.user.values.get(value.name)
+            if given is not None:
+                made[value.name] = given if given.ndim else np.full(shape, given, given.dtype)
+            elif element := sequence_element(value):
+                made[value.name] = [make_values(element, shape, settings)]
             else:
-                made[feed.name] = sample(feed, shape, setting, self._span(feed))
+                made[value.name] = make_values(value, shape, settings, self._quantized_range(value))
         return made
 
     def advice(self) -> str:
         """Name what a user can give that was only guessed."""
-        free = self._free_axes(Guess(USUAL_SIZE, solved=True))
+        guess = Guess(solved=True)
+        free = self._free_axes(guess)
         if not free:
             return "Pass real inputs with --input, or other sizes with --input-shape"
-        named = [
-            f"axis {axis}{f' ({name})' * bool(name)} of {feed.name!r}"
-            for feed, axis in free[:NAMES_SHOWN]
-            for name in _axis_names(feed)[axis : axis + 1] or [""]
-        ]
-        feed = free[0][0]
-        sizes = enumerate(self._shape(feed, Guess(USUAL_SIZE, solved=True)))
-        example = ",".join("N" if (feed, axis) in free else str(size) for axis, size in sizes)
-        return f"Sizes were guessed for {', '.join(named)}. Pass --input-shape {feed.name}:{example}, or --input"
+        named = ", ".join(_describe_axis(value, axis) for value, axis in free[:NAMES_SHOWN])
+        first, _ = free[0]
+        sizes = enumerate(self._chooser.shape(first, guess))
+        example = ",".join("N" if (first, axis) in free else str(size) for axis, size in sizes)
+        return f"Sizes were guessed for {named}. Pass --input-shape {first.name}:{example}, or --input"
 
     def _free_axes(self, guess: Guess) -> list[tuple[Value, int]]:
         """Those whose size is the guess's own."""
-        other = guess._replace(size=guess.size + 1, width=None)
-        pairs = ((feed, self._shape(feed, guess), self._shape(feed, other)) for feed in self.graph.inputs)
-        return [(feed, axis) for feed, one, two in pairs for axis in range(len(one)) if one[axis] != two[axis]]
+        larger = guess._replace(size=guess.size + 1)
+        free = []
+        for value in self._inputs:
+            sizes = zip(self._chooser.shape(value, guess), self._chooser.shape(value, larger), strict=True)
+            free += [(value, axis) for axis, (one, other) in enumerate(sizes) if one != other]
+        return free
 
-    def _span(self, feed: Value) -> tuple[float, float] | None:
+    def _quantized_range(self, value: Value) -> tuple[float, float] | None:
         """The range that the input's own quantizer expects, unless a standard normal suits it."""
-        quantizer = next((node for node, slot in near(feed) if node.has(Trait.QUANTIZES) and not slot), None)
-        quantized = Quantization(self.graph).of_value.get(quantizer.output) if quantizer and quantizer.output else None
-        span = (
-            input_range(quantized) if quantized and quantized.is_input and not quantized.grid.needs_no_scale else None
-        )
-        return span if span and not NORMAL_PEAKS[0] <= max(map(abs, span)) <= NORMAL_PEAKS[1] else None
+        quantizer = next((node for node, slot in near(value) if node.has(Trait.QUANTIZES) and slot == 0), None)
+        if not quantizer or not quantizer.output:
+            return None
+        quantized = self._context.quantization.of_value.get(quantizer.output)
+        if not quantized or not quantized.is_input or quantized.grid.needs_no_scale:
+            return None
+        expected = input_range(quantized)
+        lowest, highest = NORMAL_PEAKS
+        if not expected or lowest <= max(map(abs, expected)) <= highest:
+            return None
+        return expected
 
-    def _fits(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
-        made_up = [
-            math.prod(shape) * max((dtype(feed) or np.dtype(float)).itemsize, 4)
-            for feed, shape in zip(self.graph.inputs, shapes, strict=False)
-            if not np.ndim(self.given.values.get(feed.name, 0))
-        ]
-        return sum(made_up) <= MAX_INPUT_BYTES
+    def _fit_in_memory(self, shapes: InputShapes) -> bool:
+        total = 0
+        for value, shape in shapes.items():
+            is_given_whole = np.ndim(self.user.values.get(value.name, 0)) > 0
+            if not is_given_whole:
+                total += math.prod(shape) * max((dtype(value) or np.dtype(float)).itemsize, MIN_VALUE_BYTES)
+        return total <= MAX_INPUT_BYTES
 
-    def _shape(self, feed: Value, guess: Guess) -> tuple[int, ...]:
-        if (value := self.given.values.get(feed.name)) is not None and value.ndim:
-            return value.shape
-        if feed.name in self.given.shapes:
-            return self.given.shapes[feed.name]
-        tensor = _sequence_element(feed) or feed
-        declared = shape_of(tensor.declared)
-        declared = _shape_for_layer(feed) if declared is None else declared
-        names = _axis_names(tensor) or [""] * len(declared)
-        sizes = list(declared)
-        for axis in (axis for axis, size in enumerate(declared) if size is None):
-            name, more = match.groups() if (match := _SUM.fullmatch(names[axis])) else (names[axis], 0)
-            size = self.known[name] if name in self.known else self._size(feed, axis, name, declared, guess)
-            sizes[axis] = self.known.get(names[axis], size + int(more))
-        return tuple(size or 0 for size in sizes)
 
-    def _size(self, feed: Value, axis: int, name: str, declared: Shape, guess: Guess) -> int:
-        rank = len(declared)
-        demanded = self._of_cache(feed, rank).get(axis - rank) or _shape_for_layer(feed, rank)[axis]
-        if demanded := demanded or (guess.solved and self._solved_size(feed, axis, name)):
-            return demanded
-        if axis == _past_axis(feed, rank) and not guess.past:
-            return 0
-        if self._is_batch(feed, axis, name, rank) and not (guess.solved and (feed, axis) in self.demands.sliding):
-            return guess.batch
-        if self._is_paged(feed):  # Each sequence has one block.
-            return 1
-        return guess.width if guess.width and axis == 3 else guess.size
-
-    def _solved_size(self, feed: Value, axis: int, name: str) -> int | None:
-        sizes = self.demands.sizes
-        namesakes = (size for (other, at), size in sizes.items() if name and _axis_names(other)[at] == name)
-        return sizes.get((feed, axis)) or next(namesakes, None)
-
-    def _cache_sizes(self, feed: Value, rank: int) -> dict[int, int]:
-        attention = next((node for node, slot in near(feed) if slot in node.facts.past), None)
-        return self.demands.of_cache(attention, rank) if attention else {}
-
-    def _is_paged(self, feed: Value) -> bool:
-        """Whether it is a paged cache or its table, whose axes count blocks."""
-        return any(
-            node.facts.paged and (slot in node.facts.past or slot in node.facts.meanings) for node, slot in feed.readers
-        )
-
-    def _is_batch(self, feed: Value, axis: int, name: str, rank: int) -> bool:
-        if _BATCH.search(name) or (name and name in self.batch_names):
+def _is_image(shape: tuple[int | None, ...] | None) -> bool:
+    """Whether it is NCHW or NHWC, in grey or in colour."""
+    match shape:
+        case (_, 1 | 3, _, _) | (_, _, _, 1 | 3):
             return True
-        return (rank > 1 or is_length(feed)) if axis == 0 else axis == 1 and self._is_state(feed)
-
-    def _is_state(self, feed: Value) -> bool:
-        """A recurrent state is `(layers, batch, hidden)`, where other inputs have their batch first."""
-        first, *rest = shape_of(feed.declared) or (None,)
-        if first is None or len(rest) != 2 or rest[1] is None:
-            return False
-        if any((shape_of(other.declared) or (1,))[0] is None for other in self.graph.inputs):
-            return True
-        return any(node.facts.role(slot) is Role.STATE and node.facts.kind is Kind.LAYER for node, slot in near(feed))
+    return False
 
 
-def _axis_names(feed: Value) -> list[str]:
-    dims = feed.declared.tensor_type.shape.dim if feed.declared else ()
-    return [str(dim.dim_param) if dim.dim_param != "?" else "" for dim in dims]
+def _has_two_audio_axes(guess: Guess, shapes: InputShapes) -> bool:
+    return guess.size == SECOND_OF_AUDIO and any(shape.count(SECOND_OF_AUDIO) > 1 for shape in shapes.values())
 
 
-def _is_optional(feed: Value) -> bool:
-    return feed.declared is not None and feed.declared.HasField("optional_type")
+def _tokens(shapes: InputShapes, guess: Guess) -> int:
+    """The length of each sequence: the second axis of the first input that has one."""
+    if any(map(is_paged, shapes)):
+        return guess.size
+    return next((shape[1] for shape in shapes.values() if len(shape) > 1), guess.size)
 
 
-def _sequence_element(feed: Value) -> Value | None:
-    if feed.declared is None or not feed.declared.HasField("sequence_type"):
-        return None
-    element = Value(feed.name)
-    element.declared = feed.declared.sequence_type.elem_type
-    return element
+def _is_optional(value: Value) -> bool:
+    return value.declared is not None and value.declared.HasField("optional_type")
 
 
-def _past_axis(feed: Value, rank: int) -> int | None:
-    """A key-value cache is joined to computed values and handed back, or goes to an attention operator's past."""
-    for node, slot in near(feed) if rank >= 3 else ():
-        if slot in node.facts.past:
-            return None if node.facts.paged else rank - 2
-        if node.has(Trait.JOINS) and slot == 0 and len(node.inputs) == 2 and _is_handed_back(node):
-            return int(node.attribute("axis", 0)) % rank
-    return None
-
-
-def _is_handed_back(concat: Node) -> bool:
-    new = concat.inputs[1]
-    after = [concat, *walks.downstream(concat.output, lambda reader: reader.facts.kind is Kind.MOVE)]
-    outputs = (node.output for node in after if node.facts.kind is Kind.MOVE)
-    return bool(new and new.producer and not new.static) and any(value and value.is_output for value in outputs)
-
-
-def _shape_for_layer(feed: Value, rank: int | None = None) -> tuple[int | None, ...]:
-    """The sizes that a layer which reads the input directly asks of it."""
-    for node, slot in readers(feed):
-        weight = node.inputs[1].stored if slot == 0 and len(node.inputs) > 1 and node.inputs[1] else None
-        if weight and node.facts.layout == "conv" and len(weight.shape) == (rank or len(weight.shape)) > 2:
-            return None, weight.shape[1] * node.attribute("group", 1), *[None] * (len(weight.shape) - 2)
-        if weight and node.facts.layout == "matmul" and len(weight.shape) == 2 and not node.attribute("transA"):
-            return *[None] * ((rank or 2) - 1), weight.shape[bool(node.attribute("transB"))]
-    return (None,) * (2 if rank is None else rank)
+def _describe_axis(value: Value, axis: int) -> str:
+    names = axis_names(value)
+    if axis < len(names) and names[axis]:
+        return f"axis {axis} ({names[axis]}) of {value.name!r}"
+    return f"axis {axis} of {value.name!r}"

@@ -1,8 +1,8 @@
 """The inputs and input shapes that the user gave, checked against the model."""
 
 import os
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,9 @@ from onnx import numpy_helper
 
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph.nodes import Graph, Value
-from onnxinit.graph.shapes import fits, shape_of
+from onnxinit.graph.shapes import dtype, fits, shape_of
 from onnxinit.graph.stored import Array
-from onnxinit.storage.tensors import dtype_of
+from onnxinit.options import RunOptions
 
 File = str | os.PathLike[str]
 Inputs = Mapping[str, ArrayLike | File] | File  # arrays or .npy files by name, or one .npz file or folder
@@ -25,36 +25,49 @@ TEST_INPUTS = "input_*.pb"
 
 @dataclass(frozen=True)
 class UserInputs:
-    values: dict[str, Array]
-    shapes: dict[str, tuple[int, ...]]
+    """By the input's name. A value of rank 0 fills any shape."""
+
+    values: dict[str, Array] = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-def given(
-    graph: Graph, inputs: Inputs | None, input_shapes: InputShapes | None, others: Container[str] = ()
-) -> UserInputs:
-    """The name "" stands for the only input, or for an .npz file with all of them. `others` are for other files."""
+def read_user_inputs(graph: Graph, options: RunOptions, of_family: Iterable[str] = ()) -> UserInputs:
+    """The name "" stands for the only input, or for an .npz file with all of them.
+
+    `of_family` names the inputs of all files of the model. Those that only other files have are passed over.
+    """
+    inputs = options.inputs
+    input_shapes = options.input_shapes
     if inputs is not None and not isinstance(inputs, Mapping | str | os.PathLike):
         raise OnnxInitError("`inputs` needs a name for each array. Pass a mapping, such as {'x': array}.")
     if input_shapes is not None and not isinstance(input_shapes, Mapping):
         raise OnnxInitError("`input_shapes` needs a name for each shape. Pass a mapping, such as {'x': (1, 3, 8, 8)}.")
-    named = dict(inputs) if isinstance(inputs, Mapping) else {"": inputs} if inputs else {}
+    foreign = set(of_family) - {value.name for value in graph.inputs}
     values: dict[str, Array] = {}
-    for name in (name for name in named if name not in others):
-        for key, array in _arrays(name, named[name], graph).items():
-            if key not in others:
-                feed = _feed(graph, key)
-                values[feed.name] = _conform(array, feed)
-    shapes = {
-        _feed(graph, name).name: tuple(shape) for name, shape in (input_shapes or {}).items() if name not in others
-    }
+    for name, given in _by_name(inputs).items():
+        arrays = {} if name in foreign else _arrays(name, given, graph)
+        for key, array in arrays.items():
+            if key not in foreign:
+                graph_input = _find_input(graph, key)
+                values[graph_input.name] = _conform(array, graph_input)
+    shapes = {}
+    for name, sizes in (input_shapes or {}).items():
+        if name not in foreign:
+            shapes[_find_input(graph, name).name] = tuple(sizes)
     for name, shape in shapes.items():
-        _require_shape(_feed(graph, name), shape)
+        _require_shape(_find_input(graph, name), shape)
         if name in values and values[name].size == np.prod(shape):
             values[name] = values[name].reshape(shape)
     return UserInputs(values, shapes)
 
 
-def _feed(graph: Graph, name: str) -> Value:
+def _by_name(inputs: Inputs | None) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    return {"": inputs} if inputs else {}
+
+
+def _find_input(graph: Graph, name: str) -> Value:
     found = [value for value in graph.inputs if name in (value.name, "")]
     if len(found) != 1:
         problem = f"The model has no input {name!r}" if name else "The input needs a name"
@@ -64,7 +77,7 @@ def _feed(graph: Graph, name: str) -> Value:
 
 def input_files(inputs: Inputs | None) -> list[Path]:
     """The files that these inputs are read from, which no output may replace."""
-    named = inputs.values() if isinstance(inputs, Mapping) else [inputs]
+    named = _by_name(inputs).values()
     paths = [Path(value) for value in named if isinstance(value, str | os.PathLike) and os.path.exists(value)]  # noqa: PTH110
     return [file for path in paths for file in (path.glob(TEST_INPUTS) if path.is_dir() else [path])]
 
@@ -99,46 +112,52 @@ def _numpy_file(path: File, name: str) -> dict[str, Array]:
 
 def _test_data(folder: Path, graph: Graph) -> dict[str, Array]:
     """One of onnx's `test_data_set` folders. A tensor goes by its name if the model has it, or else by its number."""
-    names, found = [feed.name for feed in graph.inputs], {}
+    names = [graph_input.name for graph_input in graph.inputs]
+    found = {}
     for path in folder.glob(TEST_INPUTS):
-        tensor, number = onnx.load_tensor(path), int(path.stem.removeprefix("input_"))
+        tensor = onnx.load_tensor(path)
+        number = int(path.stem.removeprefix("input_"))
         is_named = tensor.name in names or number >= len(names)
-        found[tensor.name or path.stem if is_named else names[number]] = numpy_helper.to_array(tensor)
+        name = (tensor.name or path.stem) if is_named else names[number]
+        found[name] = numpy_helper.to_array(tensor)
     return found
 
 
 def _is_text(graph: Graph, name: str, value: str) -> bool:
-    return dtype(_feed(graph, name)) == np.dtype(object) and not value.lower().endswith((".npy", ".npz"))
+    return dtype(_find_input(graph, name)) == np.dtype(object) and not value.lower().endswith((".npy", ".npz"))
 
 
-def dtype(feed: Value) -> np.dtype[Any] | None:
-    data_type = feed.declared.tensor_type.elem_type if feed.declared else 0
-    try:
-        return dtype_of(data_type)
-    except KeyError:
-        return None
-
-
-def _conform(array: Array, feed: Value) -> Array:
+def _conform(array: Array, graph_input: Value) -> Array:
     """Give the values the input's type. One value fills any shape, and a list gets leading axes of one."""
-    wanted, declared = dtype(feed), shape_of(feed.declared)
+    wanted = dtype(graph_input)
+    declared = shape_of(graph_input.declared)
     if wanted is None:
-        raise OnnxInitError(f"Input {feed.name!r} is not a tensor, and only tensors can be given.")
-    is_text = array.dtype.kind in "OSU"
-    with np.errstate(all="ignore"):
-        cast = array.astype(str).astype(object) if wanted.kind == "O" else array if is_text else array.astype(wanted)
-    if wanted.kind != "O" and (is_text or (wanted.kind in "iub" and (cast != array).any())):
-        raise OnnxInitError(f"Input {feed.name!r} is {wanted.name}, and the values given for it are not.")
+        raise OnnxInitError(f"Input {graph_input.name!r} is not a tensor, and only tensors can be given.")
+    cast = _cast(array, wanted)
+    if cast is None:
+        raise OnnxInitError(f"Input {graph_input.name!r} is {wanted.name}, and the values given for it are not.")
     if array.size == 1 and array.ndim <= 1:
         return cast.reshape(())
     if declared is not None:
         cast = cast.reshape((1,) * (len(declared) - cast.ndim) + cast.shape)
-    _require_shape(feed, cast.shape)
+    _require_shape(graph_input, cast.shape)
     return np.ascontiguousarray(cast)
 
 
-def _require_shape(feed: Value, shape: tuple[int, ...]) -> None:
-    declared = shape_of(feed.declared)
+def _cast(array: Array, wanted: np.dtype[Any]) -> Array | None:
+    """Return None for text in place of numbers, and for numbers that an integer type cannot hold."""
+    if wanted.kind == "O":
+        return array.astype(str).astype(object)
+    if array.dtype.kind in "OSU":
+        return None
+    with np.errstate(all="ignore"):
+        cast = array.astype(wanted)
+    return None if wanted.kind in "iub" and (cast != array).any() else cast
+
+
+def _require_shape(graph_input: Value, shape: tuple[int, ...]) -> None:
+    declared = shape_of(graph_input.declared)
     if (declared is not None and not fits(shape, declared)) or min(shape, default=0) < 0:
         spelled = ", ".join("?" if size is None else str(size) for size in declared or ())
-        raise OnnxInitError(f"Input {feed.name!r} has the shape [{spelled}], which {list(shape)} does not fit.")
+        name = graph_input.name
+        raise OnnxInitError(f"Input {name!r} has the shape [{spelled}], which {list(shape)} does not fit.")

@@ -10,15 +10,17 @@ import numpy as np
 from onnxinit.errors import CannotRunError
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value, origin, scalar
+from onnxinit.graph.shapes import dtype
 from onnxinit.graph.stored import Array
 from onnxinit.ops.facts import InputMeaning, Kind, Trait
-from onnxinit.runtime.inputs.user import dtype
 
-_MASK, _LENGTH = re.compile("mask", re.IGNORECASE), re.compile(r"len(gth)?s?(\b|_)", re.IGNORECASE)
-GENERATED_TOKENS = 4
+_MASK = re.compile("mask", re.IGNORECASE)
+_LENGTH = re.compile(r"len(gth)?s?(\b|_)", re.IGNORECASE)
+GENERATED_TOKENS = 4  # by an operator that searches or samples, which is enough to go round its loop
+MAX_SETTINGS = 4  # So short a vector of floats holds settings, such as a speed, for which 1 is safest.
 
 
-class Setting(NamedTuple):
+class RunSettings(NamedTuple):
     """What all the inputs of one run agree on."""
 
     rng: np.random.Generator
@@ -27,71 +29,76 @@ class Setting(NamedTuple):
     cautious: bool  # floats in (0, 1], which have logarithms, and indices with room for an offset
 
 
-def near(feed: Value) -> Iterator[tuple[Node, int]]:
-    """Yield the inputs that a feed reaches by rearrangement and by shifts."""
+def near(value: Value) -> Iterator[tuple[Node, int]]:
+    """Yield the inputs of other nodes that a graph input reaches by rearrangement and by shifts."""
 
     def through(node: Node) -> bool:
         return node.facts.kind is Kind.MOVE or node.has(Trait.KEEPS_INDICES)
 
-    reached = {feed}
-    for node in walks.downstream(feed, through):
-        yield from ((node, slot) for slot, value in enumerate(node.inputs) if value in reached)
+    reached = {value}
+    for node in walks.downstream(value, through):
+        yield from ((node, slot) for slot, each in enumerate(node.inputs) if each in reached)
         if through(node) and node.output and not reached.isdisjoint(node.operands()):
             reached.add(node.output)
 
 
-def _meaning(feed: Value) -> InputMeaning | None:
-    return next((node.facts.meanings[slot] for node, slot in near(feed) if slot in node.facts.meanings), None)
+def _meaning(value: Value) -> InputMeaning | None:
+    return next((node.facts.meanings[slot] for node, slot in near(value) if slot in node.facts.meanings), None)
 
 
-def is_length(feed: Value) -> bool:
-    return bool(_meaning(feed) or _LENGTH.search(feed.name))
+def is_length(value: Value) -> bool:
+    return bool(_meaning(value) or _LENGTH.search(value.name))
 
 
-def _index_limit(feed: Value) -> int | None:
+def _index_limit(value: Value) -> int | None:
     """The number of rows of the smallest table that the input indexes."""
     limits = []
-    for node, slot in near(feed):
+    for node, slot in near(value):
         table = origin(node.input(node.facts.tables.get(slot)))
         if table and table.shape:
             limits.append(table.shape[node.attribute("axis", 0) % len(table.shape)])
     return min(limits, default=None)
 
 
-def sample(feed: Value, shape: tuple[int, ...], setting: Setting, span: tuple[float, float] | None = None) -> Array:
+def make_values(
+    value: Value, shape: tuple[int, ...], settings: RunSettings, span: tuple[float, float] | None = None
+) -> Array:
     """`span` is the range that floats must fill, if it is not that of a standard normal."""
-    wanted, rng = dtype(feed), setting.rng
+    wanted = dtype(value)
+    rng = settings.rng
     if wanted is None:
-        raise CannotRunError(f"input {feed.name!r} is not a tensor, so no value can be made up. Pass --no-verify")
+        raise CannotRunError(f"input {value.name!r} is not a tensor, so no value can be made up. Pass --no-verify")
     if wanted.kind == "O":
         return np.full(shape, "a", object)
     if wanted.kind == "b":  # A lone flag picks a decoder's branch: the first step goes with an empty past.
-        return np.full(shape, math.prod(shape) > 1 or bool(_MASK.search(feed.name)) or setting.past)
+        return np.full(shape, math.prod(shape) > 1 or bool(_MASK.search(value.name)) or settings.past)
     if "int" in wanted.name:
-        values = np.asarray(_integers(feed, shape, wanted, setting))
-        return (values % 2 if setting.cautious and _index_limit(feed) else values).astype(wanted)
-    if _MASK.search(feed.name) or (len(shape) <= 1 and math.prod(shape) <= 4):  # a mask, or a few settings
+        values = np.asarray(_integers(value, shape, wanted, settings))
+        if settings.cautious and _index_limit(value):
+            values = values % 2
+        return values.astype(wanted)
+    if _MASK.search(value.name) or (len(shape) <= 1 and math.prod(shape) <= MAX_SETTINGS):
         return np.ones(shape, wanted)
     if span:
         return np.asarray(rng.uniform(*span, shape)).astype(wanted)
-    values = 1 - rng.random(shape, np.float32) if setting.cautious else rng.standard_normal(shape, np.float32)
+    values = 1 - rng.random(shape, np.float32) if settings.cautious else rng.standard_normal(shape, np.float32)
     return np.asarray(values).astype(wanted, copy=False)
 
 
-def _integers(feed: Value, shape: tuple[int, ...], wanted: np.dtype[Any], setting: Setting) -> Any:
-    if meaning := _meaning(feed):
-        return _as_meant(meaning, shape, setting.tokens)
-    if len(shape) >= 2 and "position" in feed.name:
-        return np.broadcast_to(np.arange(shape[-1]) % (_index_limit(feed) or max(shape[-1], 1)), shape)
-    if limit := _index_limit(feed):
-        return setting.rng.integers(0, limit, shape)
-    if len(shape) <= 1 and is_length(feed):
-        return np.full(shape, 0 if "past" in feed.name else setting.tokens)
+def _integers(value: Value, shape: tuple[int, ...], wanted: np.dtype[Any], settings: RunSettings) -> Any:
+    if meaning := _meaning(value):
+        return _as_meant(meaning, shape, settings.tokens)
+    if len(shape) >= 2 and "position" in value.name:
+        return np.broadcast_to(np.arange(shape[-1]) % (_index_limit(value) or max(shape[-1], 1)), shape)
+    if limit := _index_limit(value):
+        return settings.rng.integers(0, limit, shape)
+    if len(shape) <= 1 and is_length(value):
+        return np.full(shape, 0 if "past" in value.name else settings.tokens)
     if not shape:  # a switch, such as a sample rate: take the value that the graph compares it with
-        compared = (scalar(node.input(1 - slot)) for node, slot in near(feed) if node.has(Trait.MATCHES))
-        return next((value for value in compared if value is not None), 1)
-    if wanted.name in ("int8", "uint8") and not _MASK.search(feed.name):  # pixels or quantized values
-        return setting.rng.integers(0, 256, shape, np.uint8)
+        compared = (scalar(node.input(1 - slot)) for node, slot in near(value) if node.has(Trait.MATCHES))
+        return next((number for number in compared if number is not None), 1)
+    if wanted.name in ("int8", "uint8") and not _MASK.search(value.name):  # pixels or quantized values
+        return settings.rng.integers(0, 256, shape, np.uint8)
     return np.ones(shape)
 
 

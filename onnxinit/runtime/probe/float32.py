@@ -1,171 +1,135 @@
-"""A flat copy of a graph that computes in float32: no half precision to overflow, no activation quantized."""
+"""A probe graph that computes in float32: it has no half precision to overflow, and no activation is quantized."""
 
-from functools import cache
-from itertools import count
-from typing import Any
+from collections.abc import Iterable
 
-import numpy as np
-from numpy.typing import DTypeLike
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
 
-from onnxinit.graph.flat import Flattener, names
-from onnxinit.graph.nodes import Graph, Node, Value
-from onnxinit.graph.stored import Array
+from onnxinit.graph.nodes import Node, Value
 from onnxinit.ops.facts import Kind, Role, Trait
 from onnxinit.ops.table import LOOKUP
-from onnxinit.structure.quantization import Quantization, Quantized, is_one_sided
+from onnxinit.runtime.probe.graph import ProbeGraph, Tap
+from onnxinit.runtime.probe.tensor import Tensor
+from onnxinit.structure.context import Context
+from onnxinit.structure.quantization import Quantized, is_one_sided
 
-WIDENED = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+OTHER_FLOATS = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype"}
-_QUANTIZED_ONLY = {"opset", "channels_last"}
-_attribute = cache(helper.make_attribute)
+_QUANTIZED_ONLY_ATTRIBUTES = {"opset", "channels_last"}
+_INPUT_SCALE, _WEIGHT_SCALE = 1, 4  # among the inputs of QLinearConv and its relatives
 
 
-class Lowered(Flattener):
-    def __init__(self, graph: Graph, quantization: Quantization) -> None:
-        super().__init__(graph)
-        self.quantization, self._numbers = quantization, count()
-        self._constants: dict[object, TensorProto] = {}
-
-    def fresh(self) -> str:
-        return f"onnxinit:{next(self._numbers)}"
-
-    def op(self, into: GraphProto, op: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-        proto = into.node.add(op_type=op, input=inputs, output=[output := output or self.fresh()])
-        if attributes:
-            proto.attribute.extend(_attribute(*entry) for entry in attributes.items())
-        return output
-
-    def constant(self, values: tuple[float | None, ...], dtype: DTypeLike = np.float32) -> str:
-        if (values, dtype) not in self._constants:
-            self._constants[values, dtype] = numpy_helper.from_array(np.array(values, dtype), self.fresh())
-        return self._constants[values, dtype].name
-
-    @np.errstate(over="ignore")  # The source may have exploded.
-    def vector(self, values: Array) -> str:
-        name = self.fresh()
-        self._constants[name] = numpy_helper.from_array(values.astype(np.float32), name)
-        return name
-
-    def build(self) -> ModelProto:
-        flat = super().build()
-        flat.graph.initializer.extend(self._constants.values())
-        return flat
-
-    def computed(self, node: Node, raw: str, into: GraphProto) -> str:
-        """Called with each node's real-valued first output. Return the name that its readers get instead."""
-        return raw
-
-    def reading(self, node: Node, inputs: list[str], into: GraphProto) -> list[str]:
-        """Called with each node's inputs. Return those that it gets instead."""
-        return inputs
-
-    def input_of(self, node: Node, slot: int, into: GraphProto) -> str:
-        return self._widened(node.input(slot), into)
-
-    def at_zero(self, layer: Node, into: GraphProto) -> str:
-        """What a layer makes of an input of zeros."""
-        inputs, output = [self._widened(value, into) for value in layer.inputs], self.fresh()
-        slot = next(slot for slot, value in enumerate(layer.inputs) if value and not value.static)
-        inputs[slot] = self.op(into, "Sub", inputs[slot], inputs[slot])
-        self._compute(layer, into, inputs, [output], self._computes_in_float(layer))
-        return output
-
-    def _computes_in_float(self, node: Node) -> bool:
-        if not node.facts.as_float:
-            return False
-        quantized = self.quantization.of_value.get(node.output) if node.output and node.facts.quantized_output else None
-        return _is_lowered(quantized) if quantized else all(map(self._is_real, node.operands()))
-
-    def rewrites(self, node: Node) -> bool:
-        """Whether `computed` may return another name for this node."""
-        return False
+class Float32Graph(ProbeGraph):
+    def __init__(self, context: Context, taps: Iterable[Tap]) -> None:
+        super().__init__(context, taps)
+        self.quantization = context.quantization
 
     def describe(self, value: Value, info: ValueInfoProto) -> None:
         super().describe(value, info)
-        if info.type.tensor_type.elem_type in WIDENED or (value.producer and self._is_real(value)):
+        if info.type.tensor_type.elem_type in OTHER_FLOATS or (value.producer and self._is_dequantized(value)):
             info.type.tensor_type.elem_type = TensorProto.FLOAT
 
     def node(self, node: Node, into: GraphProto) -> None:
-        inputs = self.reading(node, [self._widened(value, into) for value in node.inputs], into)
-        outputs = names(node.outputs)
-        quantized = self.quantization.of_value.get(node.output) if node.output and node.facts.quantized_output else None
-        lowered = self._computes_in_float(node)
-        fill = node.attribute("value") if node.has(Trait.FILLS) else None
-        cast = fill is not None and fill.data_type in WIDENED
-        rectified = lowered and quantized is not None and is_one_sided(quantized)
-        looked_up = node.facts is LOOKUP and node.output is not None and self._is_real(node.output)
-        renamed = node.output and (cast or rectified or looked_up or self.rewrites(node))
-        if renamed:
-            outputs[0] = self.fresh()
-        self._compute(node, into, inputs, outputs, lowered)
-        if not node.output:
-            return
-        real = inputs[0] if node.has(Trait.QUANTIZES) and not lowered else outputs[0]
-        if cast:
-            real = self.op(into, "Cast", real, to=TensorProto.FLOAT)
-        elif looked_up:
-            real = self.decoded(into, real, *self.quantization.made_of(node.output)[0].decoders[0])
-        real = self.computed(node, real, into)
-        if renamed:
-            self.op(into, "Relu" if rectified else "Identity", real, output=node.output.name)
+        super().node(node, into)
+        quantized = self._quantized_output(node)
+        if node.output and quantized and is_one_sided(quantized) and self._computes_in_float(node):
+            # Quantizing it would have cut off its negative values.
+            self.renamed[node.output] = self.tensor(self.name_of(node.output)).relu().name
 
-    def _compute(self, node: Node, into: GraphProto, inputs: list[str], outputs: list[str], lowered: bool) -> None:
-        if lowered:
-            proto = self._as_float(node, into, inputs, outputs)
-        elif node.has(Trait.CASTS, Trait.CLIPS) and node.output and self._is_real(node.output):  # They acted on codes.
-            proto = into.node.add(op_type="Identity", input=inputs[:1], output=outputs)
+    def read(self, value: Value) -> str:
+        name = self.name_of(value)
+        if value.stored and value.stored.data_type in OTHER_FLOATS:
+            return self.tensor(name).cast(TensorProto.FLOAT).name
+        return name
+
+    def write(self, node: Node, inputs: list[str], outputs: list[str]) -> NodeProto:
+        if self._computes_in_float(node):
+            proto = self._write_float_operator(node, inputs, outputs)
+        elif node.has(Trait.CASTS, Trait.CLIPS) and node.output and self._is_dequantized(node.output):
+            # It acted on the integers.
+            proto = self.builder.graph.node.add(op_type="Identity", input=inputs[:1], output=outputs)
         else:
-            proto = self.copy(node, into, inputs, outputs)
+            proto = super().write(node, inputs, outputs)
         for attribute in proto.attribute:
-            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in WIDENED:
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in OTHER_FLOATS:
                 attribute.i = TensorProto.FLOAT
+        return proto
 
-    def _widened(self, value: Value | None, into: GraphProto) -> str:
-        if value and value.stored and value.stored.data_type in WIDENED:
-            return self.op(into, "Cast", value.name, to=TensorProto.FLOAT)
-        return value.name if value else ""
+    def convert_output(self, node: Node) -> None:
+        value = node.output
+        if not value:
+            return
+        fill = node.attribute("value") if node.has(Trait.FILLS) else None
+        if fill is not None and fill.data_type in OTHER_FLOATS:
+            self.renamed[value] = self.tensor(value.name).cast(TensorProto.FLOAT).name
+        elif node.facts is LOOKUP and self._is_dequantized(value):
+            decoder, slot = self.quantization.made_of(value)[0].decoders[0]
+            self.renamed[value] = dequantize(self.tensor(value.name), decoder, slot).name
 
-    def _is_real(self, value: Value) -> bool:
-        """Whether these codes have become real values here, as a table's do once their rows are looked up."""
-        made = self.quantization.made_of(value)
-        return bool(made) and all(_is_lowered(quantized, looked_up=not value.static) for quantized in made)
+    def shown(self, value: Value, node: Node, inputs: list[str]) -> str:
+        """A tap sees real values, so at a quantizer that has to stay it sees the input."""
+        if node.has(Trait.QUANTIZES) and value is node.output and not self._computes_in_float(node):
+            return inputs[0]
+        return self.read(value)
 
-    def decoded(self, into: GraphProto, name: str, decoder: Node, slot: int) -> str:
-        """Dequantize in arithmetic, which has per-channel scales at every opset."""
-        value, layout = decoder.inputs[slot], decoder.facts.layout
-        by_row = layout == "conv" or (slot and decoder.attribute("transB"))
-        trailing = len(value.stored.shape) - 1 if by_row and value and value.stored else 0
-        real = self.op(into, "Cast", name, to=TensorProto.FLOAT)
-        scale, zero_point = map(decoder.input, decoder.facts.quantized_inputs[slot])
+    def _quantized_output(self, node: Node) -> Quantized | None:
+        if node.output and node.facts.quantized_output:
+            return self.quantization.of_value.get(node.output)
+        return None
 
-        def aligned(given: Value) -> str:
-            part = self.op(into, "Cast", given.name, to=TensorProto.FLOAT)
-            return self.op(into, "Reshape", part, self.constant((-1, *[1] * trailing), np.int64)) if trailing else part
+    def _computes_in_float(self, node: Node) -> bool:
+        """Whether it is a quantized operator that the plain one replaces."""
+        if not node.facts.as_float:
+            return False
+        if quantized := self._quantized_output(node):
+            return _can_be_float(quantized)
+        return all(map(self._is_dequantized, node.operands()))
 
-        real = self.op(into, "Sub", real, aligned(zero_point)) if zero_point else real
-        return self.op(into, "Mul", real, aligned(scale)) if scale else real
+    def _is_dequantized(self, value: Value) -> bool:
+        """Whether a quantized value has real values here, as a table has once its rows are looked up."""
+        made_of = self.quantization.made_of(value)
+        return bool(made_of) and all(_can_be_float(each, is_looked_up=not value.static) for each in made_of)
 
-    def _as_float(self, node: Node, into: GraphProto, inputs: list[str], outputs: list[str]) -> NodeProto:
-        real = []
+    def _write_float_operator(self, node: Node, inputs: list[str], outputs: list[str]) -> NodeProto:
+        real_inputs = []
         for slot, value in enumerate(node.inputs):
             role = node.facts.role(slot)
             if not value or role is Role.CODING:
                 continue
-            if slot in node.facts.quantized_inputs and not self._is_real(value):
-                real.append(self.decoded(into, inputs[slot], node, slot))
+            tensor = self.tensor(inputs[slot])
+            if slot in node.facts.quantized_inputs and not self._is_dequantized(value):
+                tensor = dequantize(tensor, node, slot)
             elif role is Role.BIAS:
-                unit = self.op(into, "Mul", inputs[1], inputs[4])
-                real.append(self.op(into, "Mul", self.op(into, "Cast", inputs[slot], to=TensorProto.FLOAT), unit))
-            else:
-                real.append(inputs[slot])
-        proto = into.node.add(op_type=node.facts.as_float, input=real, output=outputs)
+                unit = self.tensor(inputs[_INPUT_SCALE]) * self.tensor(inputs[_WEIGHT_SCALE])
+                tensor = tensor.cast(TensorProto.FLOAT) * unit
+            real_inputs.append(tensor.name)
+        proto = self.builder.graph.node.add(op_type=node.facts.as_float, input=real_inputs, output=outputs)
         if node.facts.kind is not Kind.MOVE:
-            proto.attribute.extend(entry for name, entry in node.attributes.items() if name not in _QUANTIZED_ONLY)
+            for name, attribute in node.attributes.items():
+                if name not in _QUANTIZED_ONLY_ATTRIBUTES:
+                    proto.attribute.append(attribute)
         return proto
 
 
-def _is_lowered(quantized: Quantized, looked_up: bool = False) -> bool:
-    """Codes stay codes if they are stored or fed, or go to an operator that takes nothing else."""
-    computed = quantized.quantizer is not None or (looked_up and quantized.tensor is not None)
-    return computed and all(node.facts.as_float for node, _ in quantized.decoders)
+def dequantize(tensor: Tensor, decoder: Node, slot: int) -> Tensor:
+    """Do what the node does with this input, but in arithmetic, which has per-channel scales at every opset."""
+    value = decoder.inputs[slot]
+    has_scale_per_row = decoder.facts.layout == "conv" or (slot > 0 and decoder.attribute("transB"))
+    trailing_axes = len(value.stored.shape) - 1 if has_scale_per_row and value and value.stored else 0
+
+    def aligned(parameter: Value) -> Tensor:
+        floats = Tensor(parameter.name, tensor.builder).cast(TensorProto.FLOAT)
+        return floats.reshape(-1, *[1] * trailing_axes) if trailing_axes else floats
+
+    scale, zero_point = map(decoder.input, decoder.facts.quantized_inputs[slot])
+    real = tensor.cast(TensorProto.FLOAT)
+    if zero_point:
+        real = real - aligned(zero_point)
+    if scale:
+        real = real * aligned(scale)
+    return real
+
+
+def _can_be_float(quantized: Quantized, is_looked_up: bool = False) -> bool:
+    """It stays quantized if it is stored or an input, or goes to an operator that takes nothing else."""
+    is_computed = quantized.quantizer is not None or (is_looked_up and quantized.tensor is not None)
+    return is_computed and all(node.facts.as_float for node, _ in quantized.decoders)

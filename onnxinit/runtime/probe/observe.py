@@ -1,129 +1,138 @@
-"""Measure activations inside the graph, so that one run yields a few numbers a layer and holds no more."""
+"""Run a copy of a model with taps in it, and return what they report.
 
-import math
-from collections.abc import Hashable, Iterable
-from typing import Any
+The statistics are computed inside the graph, so that a run returns a few numbers for each layer and holds no more.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import ModelProto
 
 from onnxinit.cores import fixed_threads
 from onnxinit.errors import CannotRunError
-from onnxinit.graph.nodes import Graph, Node, Scope
+from onnxinit.graph.nodes import Value
 from onnxinit.graph.stored import Array
-from onnxinit.ops.facts import Trait
-from onnxinit.runtime.child import OutOfTimeError
-from onnxinit.runtime.devices import Device
-from onnxinit.runtime.inputs.maker import LARGE_IMAGES, Arrays, Guess, InputMaker
+from onnxinit.runtime.devices import CPU, Device
+from onnxinit.runtime.inputs.maker import IMAGENET_SIDE, Arrays, Guess, InputMaker
 from onnxinit.runtime.limits import open_loops
-from onnxinit.runtime.outputs import not_finite
-from onnxinit.runtime.probe.float32 import Lowered
-from onnxinit.runtime.session import session_for
-from onnxinit.storage.tensors import dtype_of
-from onnxinit.structure.quantization import Quantization
-
-NOT_REACHED = -math.inf
-AXES_AS_INPUT = 18  # the opset from which ReduceMax and ReduceMean take them so
-FITTING_SEED = 100  # for inputs that something is fitted to, so that `signal` and `verify` then judge on others
-_ENTERED = (Trait.BRANCHES, Trait.LOOPS, Trait.SCANS)
+from onnxinit.runtime.outputs import Outputs
+from onnxinit.runtime.probe.float32 import Float32Graph
+from onnxinit.runtime.probe.graph import NOT_REACHED, Key, ProbeGraph, Report, Tap
+from onnxinit.runtime.runner import Attempt, Sessions
+from onnxinit.structure.context import Context
 
 
-class Probe(Lowered):
-    """Subclasses call `report` from `computed`. A loop reports its largest value, a branch not taken nothing."""
+@dataclass
+class Observation:
+    """One run. A tap that it did not reach, as in a branch that was not taken, has reported nothing."""
 
-    statistic_type: int = TensorProto.FLOAT
+    reported: dict[Key, Array] = field(default_factory=dict)
+    guess: Guess = field(default_factory=Guess)
+    inputs: Arrays = field(default_factory=dict)
+    outputs: Outputs = field(default_factory=dict)  # the model's own, unless the run was exact
+    provider: str = ""
+    device_nodes: int | None = None
 
-    def __init__(self, graph: Graph, quantization: Quantization) -> None:
-        super().__init__(graph, quantization)
-        self._reports: dict[Scope, dict[Hashable, str]] = {}
-        self._graphs: dict[Scope, GraphProto] = {}
-        self._sizes: dict[Hashable, int] = {}
-        # Of the run that `measure` made:
-        self.provider, self.feeds, self.outputs = "", Arrays(), dict[str, Any]()
-        self.guess = Guess(0)
-        self.device_nodes: int | None = None
+    def array(self, value: Value, name: str = "") -> Array | None:
+        """What the tap on this value reported or fetched under that name."""
+        return self.reported.get((value, name))
 
-    def measure(self, maker: InputMaker, guesses: Iterable[Guess], device: Device) -> dict[Hashable, float]:
-        """For reports of one number each."""
-        found = self.measure_vectors(maker, guesses, device)
-        return {key: float(values[0]) for key, values in found.items()}
+    def number(self, value: Value, name: str = "") -> float | None:
+        """The same, for a report of size 1."""
+        found = self.array(value, name)
+        return None if found is None else float(found[0])
 
-    def measure_vectors(self, maker: InputMaker, guesses: Iterable[Guess], device: Device) -> dict[Hashable, Array]:
-        flat, problems = self.build(), list[CannotRunError]()
-        reports = self._reports[self.graph.main]
-        if not reports:
-            return {}
-        # One output, since ONNX Runtime's time grows faster than their number.
-        joined = flat.graph.output.add(name=self.op(flat.graph, "Concat", *reports.values(), axis=0)).name
-        may_never_stop = bool(open_loops(self.graph))
-        with session_for(self.graph.model.copy(flat), device, threads=fixed_threads()) as session:
-            self.provider, self.device_nodes = session.provider, session.device_nodes
-            for guess in guesses:
-                self.feeds = maker.feeds(guess)
-                try:
-                    wide = {name: _widened(value) for name, value in self.feeds.items()}
-                    is_retry = bool(problems) and guess.size > LARGE_IMAGES[0].size
-                    self.outputs = session.run(wide, is_retry, may_never_stop)
-                except CannotRunError as problem:
-                    problems.append(problem)
-                    if isinstance(problem, OutOfTimeError) and may_never_stop:
-                        break
-                    continue
-                ends = np.cumsum([self._sizes[key] for key in reports])
-                found, self.guess = zip(reports, np.split(self.outputs.pop(joined), ends[:-1]), strict=True), guess
-                return {key: values for key, values in found if values[0] != NOT_REACHED}
-        raise CannotRunError(f"{problems[0]}. {maker.advice()}")
 
-    def report(self, key: Hashable, statistic: str, node: Node, size: int = 1) -> None:
-        """The statistic is a vector of that size, and in a loop of size 1."""
-        self._reports[node.scope][key], self._sizes[key] = statistic, size
+def observe(
+    context: Context,
+    taps: Iterable[Tap],
+    maker: InputMaker,
+    guesses: Iterable[Guess] | None = None,
+    device: Device = CPU,
+    exact: bool = False,
+) -> Observation:
+    """Observe the model on the first of the guessed inputs that it runs on, or raise CannotRunError.
+
+    The copy computes in float32, so every tap on an activation sees that type, in half-precision and quantized models
+    too. With `exact`, it keeps the model's types.
+    """
+    return observe_runs(context, taps, maker, guesses, device, exact, runs=1)[0]
+
+
+def observe_runs(
+    context: Context,
+    taps: Iterable[Tap],
+    maker: InputMaker,
+    guesses: Iterable[Guess] | None = None,
+    device: Device = CPU,
+    exact: bool = False,
+    runs: int = 1,
+) -> list[Observation]:
+    """The same for several runs, each on the next guess that works. There may be fewer, but there is one."""
+    probe = _Probe(context, taps, exact)
+    if not probe.has_reports:
+        return [Observation()]
+    observations: list[Observation] = []
+    errors: list[CannotRunError] = []
+    with Sessions(device, threads=fixed_threads()) as sessions:
+        sessions.may_never_stop = bool(open_loops(context.graph))
+        runner = sessions.runner(Context(replace(context.model.copy(probe.proto), path=None)))
+        provider = runner.session.provider
+        device_nodes = runner.session.device_nodes
+        for attempt in runner.try_guesses(maker, maker.guesses() if guesses is None else guesses, IMAGENET_SIDE):
+            if attempt.error:
+                errors.append(attempt.error)
+                continue
+            observations.append(replace(probe.read(attempt), provider=provider, device_nodes=device_nodes))
+            if len(observations) == runs:
+                break
+    if not observations:
+        raise CannotRunError(f"{errors[0]}. {maker.advice()}")
+    return observations
+
+
+class _Probe:
+    """The model that is run, and the meaning of its outputs."""
+
+    def __init__(self, context: Context, taps: Iterable[Tap], exact: bool) -> None:
+        graph = ProbeGraph(context, taps) if exact else Float32Graph(context, taps)
+        self.proto: ModelProto = graph.build()
+        self._fetched = graph.fetched
+        self._joined = _join(graph.reports[context.graph.main])
+        own = [] if exact else context.graph.main.outputs
+        self._own = {value.name: graph.name_of(value) for value in own}
+        for name in dict.fromkeys([*self._own.values(), *self._fetched.values(), *self._joined]):
+            self.proto.graph.output.add(name=name)
 
     @property
-    def is_finite(self) -> bool:
-        return not not_finite(self.outputs)
+    def has_reports(self) -> bool:
+        return bool(self._joined or self._fetched)
 
-    def reshaped(self, into: GraphProto, name: str, shape: tuple[int, ...]) -> str:
-        return self.op(into, "Reshape", name, self.constant(shape, np.int64))
-
-    def scalar(self, into: GraphProto, name: str) -> str:
-        return self.reshaped(into, name, ())
-
-    def reduced(self, into: GraphProto, op: str, name: str, axes: tuple[int, ...], keepdims: int = 0) -> str:
-        if self.graph.opsets[""] >= AXES_AS_INPUT:
-            return self.op(into, op, name, self.constant(axes, np.int64), keepdims=keepdims)
-        return self.op(into, op, name, axes=axes, keepdims=keepdims)
-
-    def mean_square(self, into: GraphProto, name: str) -> str:
-        flat = self.flat(into, name)
-        return self.op(into, "ReduceMean", self.op(into, "Mul", flat, flat))
-
-    def flat(self, into: GraphProto, name: str) -> str:
-        return self.reshaped(into, name, (-1,))
-
-    def scope(self, scope: Scope, into: GraphProto) -> None:
-        self._reports[scope], self._graphs[scope] = {}, into
-        super().scope(scope, into)
-
-    def copy(self, node: Node, into: GraphProto, inputs: list[str], outputs: list[str]) -> NodeProto:
-        proto = super().copy(node, into, inputs, outputs)
-        bodies = [body for found in node.bodies.values() for body in found] if node.has(*_ENTERED) else []
-        if bodies:
-            proto.output.extend([""] * (len(bodies[0].outputs) - node.has(Trait.LOOPS) - len(outputs)))
-        for key in [key for body in bodies for key in self._reports[body]]:
-            for body in bodies:
-                graph, size = self._graphs[body], self._sizes[key]
-                missing = self.constant((NOT_REACHED,) * size, dtype_of(self.statistic_type))
-                result = self.op(graph, "Identity", self._reports[body].get(key, missing))
-                graph.output.append(helper.make_tensor_value_info(result, self.statistic_type, [size]))
-            proto.output.append(name := self.fresh())
-            for attribute in proto.attribute:
-                if attribute.name in ("scan_output_axes", "scan_output_directions"):
-                    attribute.ints.append(0)
-            name = name if node.has(Trait.BRANCHES) else self.op(into, "ReduceMax", self.flat(into, name))
-            self.report(key, name, node, self._sizes[key])
-        return proto
+    def read(self, attempt: Attempt) -> Observation:
+        results = attempt.outputs
+        reported = {key: results[name] for key, name in self._fetched.items()}
+        for name, sizes in self._joined.items():
+            if results[name].shape != (sum(sizes.values()),):
+                raise ValueError("A tap has reported a tensor of another size than it said.")
+            parts = np.split(results[name], np.cumsum(list(sizes.values()))[:-1])
+            reported |= {key: part for key, part in zip(sizes, parts, strict=True) if part[0] != NOT_REACHED}
+        outputs = {own: results[name] for own, name in self._own.items()}
+        return Observation(reported, attempt.guess, attempt.inputs, outputs)
 
 
-def _widened(value: object) -> object:
-    is_float = isinstance(value, np.ndarray) and value.dtype.name in ("float16", "bfloat16", "float64")
-    return np.asarray(value, np.float32) if is_float else value
+def _join(reports: dict[Key, Report]) -> dict[str, dict[Key, int]]:
+    """Make one output of all reports of a type, since ONNX Runtime's time grows faster than the number of outputs.
+
+    Return each output's name, with the size of each report in it.
+    """
+    by_type: dict[int, dict[Key, Report]] = defaultdict(dict)
+    for key, report in reports.items():
+        by_type[report.tensor.data_type][key] = report
+    joined = {}
+    for alike in by_type.values():
+        first, *others = (report.tensor for report in alike.values())
+        output = first.op("Concat", *others, axis=0)
+        joined[output.name] = {key: report.size for key, report in alike.items()}
+    return joined

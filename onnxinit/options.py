@@ -1,0 +1,246 @@
+"""Every option of the commands, in frozen groups.
+
+The command line's flags and help, the checks for conflicts, and the recipe in an output are all made from these fields.
+This module imports neither onnx nor NumPy, so that the help is fast.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from onnxinit.draw.rules import DEFAULT_SLOPE, SCHEMES, FactorType, FanRule, RndType, Rule, Scheme, resolve
+from onnxinit.errors import OnnxInitError
+
+if TYPE_CHECKING:
+    from onnxinit.runtime.inputs.user import Inputs, InputShapes
+    from onnxinit.storage.write import Progress
+
+Patterns = str | Iterable[str]
+
+
+class Description(NamedTuple):
+    help: str
+    metavar: str | None
+    section: str | None  # of the help, if that is not its group's
+    check: Callable[[Any], Any] | None  # raises for a bad value and returns a good one. None is not checked.
+
+
+def option(
+    default: object,
+    help: str,
+    metavar: str | None = None,
+    section: str | None = None,
+    check: Callable[[Any], Any] | None = None,
+) -> Any:
+    """Declare a field. Its flag follows from its name, and the values that the flag takes from its type."""
+    return field(default=default, metadata={"description": Description(help, metavar, section, check)})
+
+
+def flag_of(name: str) -> str:
+    """A flag that is repeated for each value has the singular."""
+    singular = {"op_types": "op_type", "inputs": "input", "input_shapes": "input_shape"}
+    return "--" + singular.get(name, name).replace("_", "-")
+
+
+def _check_slope(slope: float) -> float:
+    if not math.isfinite(slope):
+        raise OnnxInitError(f"The slope must be finite, not {slope}. Pass a number such as --slope 0.25.")
+    return float(slope)
+
+
+def _check_jitter(std: float) -> float:
+    if not 0 <= std < math.inf:
+        raise OnnxInitError(f"The jitter must be finite and not negative, not {std}. Try --jitter 0.01.")
+    return float(std)
+
+
+def _check_forget_bias(value: float) -> float:
+    if not math.isfinite(value):
+        raise OnnxInitError(f"The forget bias must be finite, not {value}. MXNet's default is 1.")
+    return value
+
+
+def _check_classes(count: int) -> int:
+    if count < 1:
+        raise OnnxInitError(f"A layer cannot have {count} outputs. Pass a positive number to --classes.")
+    return int(count)
+
+
+def _check_tolerance(tolerance: float) -> float:
+    if not 0 <= tolerance < math.inf:
+        raise OnnxInitError(f"The tolerance must be finite and not negative, not {tolerance}. Try --tolerance 0.01.")
+    return tolerance
+
+
+@dataclass(frozen=True)
+class Group:
+    section: ClassVar[str]  # of the help
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """Take and check the arguments that are this group's. One that a command lacks keeps its default."""
+        values = {}
+        for each in fields(cls):
+            if each.name in arguments:
+                value = arguments[each.name]
+                description = each.metadata.get("description")
+                if description and description.check and value is not None:
+                    value = description.check(value)
+                values[each.name] = value
+        return cls(**values)
+
+    def given(self) -> list[str]:
+        """The names of the options that are not at their defaults."""
+        return [
+            each.name for each in fields(self) if getattr(self, each.name) and getattr(self, each.name) != each.default
+        ]
+
+
+@dataclass(frozen=True)
+class RuleOptions(Group):
+    """The variance rule. The recipe has the `Rule` that they come to."""
+
+    section = "Rule"
+    kaiming: bool = option(False, "He et al.: gaussian, in, 2.")
+    scheme: Scheme | None = option(None, f"A preset: {', '.join(SCHEMES)}.", "NAME")
+    rnd_type: RndType | None = option(None, "The distribution.  [default: uniform]")
+    factor_type: FactorType | None = option(None, "The fan to divide by.  [default: avg]")
+    magnitude: float | None = option(None, "scale = sqrt(X / fan).  [default: 3]", "X")
+    fan_rule: FanRule = option("shape", "MXNet's fans (the default), or the true ones.")
+
+
+@dataclass(frozen=True)
+class DrawOptions(Group):
+    """What is done to the values that the rule gives."""
+
+    section = "Rule"
+    calibrate: bool = option(False, "Scale each layer so that its output has RMS 1.")
+    zero_residual: bool = option(False, "Start each residual branch at zero.")
+    jitter: float = option(0.0, "Draw biases and norms around their neutral values.", "STD", check=_check_jitter)
+    compressible: bool = option(
+        False, "Repeat a short random block through each tensor, so that the file zips small.", section="Stand-ins"
+    )
+    like_source: bool = option(
+        False, "Give each layer its source's statistics, channel by channel. It discloses those.", section="Stand-ins"
+    )
+    forget_bias: float | None = option(
+        None, "Set the bias of each LSTM's forget gates.", "X", section="Retraining", check=_check_forget_bias
+    )
+    seed: int = option(0, "The same seed gives the same file.  [default: 0]", "N", check=int)
+
+
+@dataclass(frozen=True)
+class SlopeOptions(Group):
+    section = "Slopes"
+    slope: float = option(DEFAULT_SLOPE, f"PRelu's slope.  [default: {DEFAULT_SLOPE}]", "A", check=_check_slope)
+    prelu: bool = option(False, "Also swap Relu for PRelu.")
+    channel_shared: bool = option(False, "One slope a Relu, not one a channel.")
+
+
+@dataclass(frozen=True)
+class FileOptions(Group):
+    """What the output holds besides its graph and its values, and where."""
+
+    section = "Output"
+    scrub: bool = option(True, "Remove the author's paths and source lines.  [default: scrub]")
+    anonymize: bool = option(
+        False, "Replace every name but those of inputs and outputs, and drop all metadata.", section="Stand-ins"
+    )
+    external_data: bool = option(False, "Put the weights in FILE.data.")
+
+
+@dataclass(frozen=True)
+class RetrainingOptions(Group):
+    """Edits of the graph for a model that is to be trained."""
+
+    section = "Retraining"
+    batchnorm: bool = option(False, "Put back each BatchNormalization that was folded into a convolution.")
+    classes: int | None = option(None, "Give the last layer N outputs.", "N", check=_check_classes)
+
+
+@dataclass(frozen=True)
+class ChoiceOptions(Group):
+    """Which tensors change."""
+
+    section = "Choice"
+    only: Patterns | None = option(None, "Change only tensors or nodes with such names.", "GLOB")
+    keep: Patterns = option((), "Leave tensors or nodes with such names as they are.", "GLOB")
+    op_types: Patterns | None = option(None, "Change only layers of these types.", "Conv,Gemm")
+    learned: Patterns = option((), "Treat these as learned, though they look fixed.", "GLOB")
+    without_data: bool = option(False, "Do without a data file that is missing.")
+
+
+@dataclass(frozen=True)
+class CheckOptions(Group):
+    """What `verify` requires of a model beyond running."""
+
+    section = "Checks"
+    require_fresh: bool = option(False, "Exit 1 if anything learned by SOURCE survives.")
+    tolerance: float | None = option(
+        None, "Exit 1 past this relative change from SOURCE or the CPU.", "X", check=_check_tolerance
+    )
+    time: bool = option(False, "Time it and SOURCE in turns, and compare their optimized graphs.")
+
+    def needing_a_source(self) -> str | None:
+        """The flag of a check that was asked for and cannot do without --against."""
+        if self.time:
+            return flag_of("time")
+        return flag_of("require_fresh") if self.require_fresh else None
+
+
+@dataclass(frozen=True)
+class RunOptions(Group):
+    section = "Running"
+    device: str = option("auto", "auto, cpu, or any installed provider: cuda, tensorrt, webgpu...", "NAME[:N]")
+    input_shapes: "InputShapes | None" = option(None, "The shape of a made-up input.", "x:1,3,224,224")
+    inputs: "Inputs | None" = option(None, "A real input, or a test_data_set folder.", "x=data.npy|sr=16000|all.npz")
+
+
+@dataclass(frozen=True)
+class WriteOptions(Group):
+    section = "Output"
+    verify: bool = option(True, "Run the result before it is published.  [default: verify]", section="Running")
+    dry_run: bool = option(False, "Show the plan, and write nothing.")
+    progress: "Progress | None" = None
+
+
+@dataclass(frozen=True)
+class Options:
+    rule: RuleOptions = field(default_factory=RuleOptions)
+    draw: DrawOptions = field(default_factory=DrawOptions)
+    slopes: SlopeOptions = field(default_factory=SlopeOptions)
+    file: FileOptions = field(default_factory=FileOptions)
+    retraining: RetrainingOptions = field(default_factory=RetrainingOptions)
+    choice: ChoiceOptions = field(default_factory=ChoiceOptions)
+    checks: CheckOptions = field(default_factory=CheckOptions)
+    run: RunOptions = field(default_factory=RunOptions)
+    write: WriteOptions = field(default_factory=WriteOptions)
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Sort a public function's arguments into the groups, and check them."""
+        groups: dict[str, Any] = {each.name: each.type for each in fields(cls)}
+        options = cls(**{name: group.of(arguments) for name, group in groups.items()})
+        options._require_no_conflict()
+        return options
+
+    def _require_no_conflict(self) -> None:
+        if not self.draw.like_source:
+            return
+        given = [*self.rule.given(), *self.retraining.given(), *self.draw.given()]
+        excluded = [flag_of(name) for name in given if name not in ("like_source", "seed")]
+        if excluded:
+            raise OnnxInitError(
+                f"--like-source takes every scale from the source, so it excludes {', '.join(excluded)}. Drop one side."
+            )
+
+    def resolve_rule(self) -> Rule:
+        return resolve(**asdict(self.rule), slope=self.slopes.slope)
+
+    def recipe(self, measured_on: Mapping[str, object]) -> dict[str, object]:
+        """What an output records of the options of `reinit`. The choice adds its own. See docs/formats.md."""
+        recorded = asdict(self.resolve_rule()) | asdict(self.draw) | asdict(self.slopes) | asdict(self.file)
+        if measured_on:
+            recorded["measured_on"] = measured_on
+        return recorded | asdict(self.retraining)
