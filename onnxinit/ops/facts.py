@@ -126,7 +126,6 @@ class Trait(Enum):
     KEEPS_QUANTIZED = auto()  # works on quantized values as they are
     RANKS = auto()  # and keeps the first few
     FORGETS = auto()  # by a gate, whose bias is the third of eight parts
-    ROUTES = auto()  # each token to a few experts
     SELECTS = auto()  # by value, so that the size of its output depends on values
     BRANCHES = auto()
     LOOPS = auto()  # its body also takes a count and a condition

@@ -74,7 +74,7 @@ ROWS = [
     *row("MoEGroupRouter", OTHER, "logits, expert_bias: bias"),
     *row("MoE", LAYER,
          "input, router_probs, fc1_experts_weights: weight, fc1_experts_bias: bias, fc2_experts_weights: weight, "
-         "fc2_experts_bias: bias, fc3_experts_weights: weight, fc3_experts_bias: bias", T.ROUTES, layout="experts",
+         "fc2_experts_bias: bias, fc3_experts_weights: weight, fc3_experts_bias: bias", layout="experts",
          linear=False, projects="fc1_experts_weights fc3_experts_weights"),
     *row("AttnLSTM", LAYER,
          f"{RECURRENT}, initial_c: state, P: bias, QW: weight, MW: weight, V: weight, M, memory_seq_lens: index, "

@@ -118,7 +118,7 @@ ROWS = [
          + "".join(f"{fc}_experts_weights: weight, {fc}_scales, {fc}_experts_bias: bias, " for fc in _EXPERTS)
          + "fc1_zero_points, fc2_zero_points, fc3_zero_points, router_weights, fc1_global_scale, fc2_global_scale, "
          "fc1_act_scale: step, fc2_act_scale: step, fc1_act_block_scale: scale, fc2_act_block_scale: scale",
-         T.ROUTES, layout="experts", linear=False, packing="experts", variant_of="MoE",
+         layout="experts", linear=False, packing="experts", variant_of="MoE",
          projects="fc1_experts_weights fc3_experts_weights",
          quantized={f"{fc}_experts_weights": (f"{fc}_scales", f"{fc}_zero_points") for fc in _EXPERTS},
          outer_scales={f"{fc}_scales": f"{fc}_global_scale" for fc in _EXPERTS[:2]}),
@@ -154,5 +154,5 @@ ROWS = [
     *row("MatMulFpQ4", OTHER, "A, B: opaque, B_shape: setting"),
     *row("MatMulPacked", OTHER, "A, B: opaque, global_scale: opaque"),
     *row("GatherPacked", OTHER, "data: opaque, indices: index"),
-    *row("MoEPacked", OTHER, "input, router_probs, gate_experts_weights: opaque", T.ROUTES),
+    *row("MoEPacked", OTHER, "input, router_probs, gate_experts_weights: opaque"),
 ]  # fmt: skip

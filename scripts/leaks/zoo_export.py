@@ -1,8 +1,8 @@
 """Export the architectures of transformers, timm and torchvision at tiny sizes, each with two sets of weights.
 
-Usage: python scripts/zoo_export.py FOLDER [GLOB ...]
+Usage: python scripts/leaks/zoo_export.py FOLDER [GLOB ...]
 
-scripts/zoo.py runs this once for each release of PyTorch. It needs torch, torchvision, timm, transformers and
+scripts/leaks/zoo.py runs this once for each release of PyTorch. It needs torch, torchvision, timm, transformers and
 onnxscript, and downloads nothing. It writes FOLDER/RELEASE/ARCHITECTURE/EXPORTER.exported.TWIN.onnx.
 """
 

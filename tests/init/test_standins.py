@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import arrays, build, cli, noise, rms, run, save, stack
-from test_quantized import FORMS, quantized_cnn
+from init.test_quantized import FORMS, quantized_cnn
 
 import onnxinit
 from onnxinit import OnnxInitError
@@ -149,15 +149,6 @@ def test_a_changed_cost_is_said_and_a_stand_in_keeps_it(output, tail, said):
     (warning,) = onnxinit.reinit(model).verification.warnings
     assert said in warning and "--like-source" in warning
     assert not onnxinit.reinit(model, like_source=True).verification.warnings
-
-
-def test_a_router_s_load_is_compared_and_matched():
-    text = """(float[N,32] x) => (float[N,32] y) { r = MatMul(x, router)
-        [experts] y = com.microsoft.MoE<k=1>(x, r, up, "", down) }"""
-    balanced = noise(32, 16) - noise(32, 16).mean(0)
-    model, feeds = build(text, router=balanced, up=noise(16, 64, 32), down=noise(16, 32, 64)), {"x": X["x"] + 2}
-    assert "'experts' spreads its tokens over" in onnxinit.reinit(model, inputs=feeds).verification.warnings[-1]
-    assert not onnxinit.reinit(model, like_source=True, inputs=feeds).verification.warnings
 
 
 def test_timing_gives_both_latencies_and_compares_the_optimized_graphs(tmp_path):

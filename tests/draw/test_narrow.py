@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from draw.test_rules import REFERENCES
 from helpers import arrays, build, noise, run, save
 from onnx import helper, numpy_helper
 from scipy import stats
-from test_rules import REFERENCES
 
 import onnxinit
 from onnxinit.draw.encode import Encoded, Grid

@@ -1,6 +1,6 @@
 """Time stand-ins beside their sources, in ONNX Runtime and in OpenVINO, on an input that they were not measured on.
 
-Usage: python scripts/time_standins.py FOLDER [NAME ...]
+Usage: python scripts/standins/time_standins.py FOLDER [NAME ...]
 
 Prints a Markdown table of the stand-in's time over the source's. Needs the `research` extra.
 """

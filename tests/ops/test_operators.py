@@ -3,10 +3,10 @@
 import ast
 import gc
 
-import missing_operators
 import onnx
 import onnxruntime
 import pytest
+from checks import missing_operators
 from helpers import ROOT, build, fresh, stack
 from onnxruntime.capi import _pybind_state as runtime
 

@@ -1,6 +1,6 @@
 """Retrain from lone .onnx files with the manual's loop, on scikit-learn's digits, and print docs/training.md's figures.
 
-Usage: python scripts/retrain_digits.py [FOLDER]
+Usage: python scripts/training/retrain_digits.py [FOLDER]
 
 Writes slopes.png, by default to docs/. Needs the `research` extra, and clang.
 """
@@ -133,4 +133,4 @@ def main(folder, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1] / "docs", Path(temporary))
+        main(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[2] / "docs", Path(temporary))

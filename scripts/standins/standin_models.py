@@ -1,4 +1,4 @@
-"""The models that scripts/time_standins.py times. Each function saves one, and returns two real inputs for it."""
+"""The models that time_standins.py times. Each function saves one, and returns two real inputs for it."""
 
 import json
 import urllib.request

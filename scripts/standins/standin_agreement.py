@@ -1,8 +1,8 @@
 """Show how far ResNet-18's and MiniLM's stand-ins agree with their sources, on inputs that they were not measured on.
 
-Usage: python scripts/standin_agreement.py FOLDER
+Usage: python scripts/standins/standin_agreement.py FOLDER
 
-FOLDER is that of scripts/time_standins.py. Needs the `research` extra.
+FOLDER is that of scripts/standins/time_standins.py. Needs the `research` extra.
 """
 
 import os

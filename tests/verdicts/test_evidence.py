@@ -2,20 +2,17 @@
 
 import re
 import shlex
-import sys
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 import tables
-from helpers import ROOT, arrays, build, cli, conv_relu, fresh, noise, run, save, trained
+from helpers import arrays, build, cli, conv_relu, fresh, noise, run, save, trained
+from leaks import odds
 from onnx import helper, numpy_helper
 
 import onnxinit
-
-sys.path.append(str(ROOT / "scripts"))
-import odds
 
 LAYER = "(float[2,32] x) => (float y) {{ m = MatMul(x, w)  h = Tanh(m)  {} }}"
 SCALAR, CURVE, TABLE = np.float32(0.9805807), tables.SMOOTH["gain_times_sinusoids"].astype("f"), noise(16, 32)

@@ -1,6 +1,6 @@
 """Measure how often a random trained tensor is kept. Prints the table in docs/replaced.md.
 
-Usage: python scripts/odds.py [COUNT]
+Usage: python scripts/leaks/odds.py [COUNT]
 
 For each type and each column, COUNT tensors (10,000) go through `onnxinit.inspect`. Exits 1 if one of more than 8
 values is kept. A tensor that ends up with one value throughout is drawn again, since it is a scalar.

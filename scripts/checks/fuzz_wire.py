@@ -1,6 +1,6 @@
 """Fuzz the wire module against protobuf's own parser.
 
-Usage: pip install atheris; python scripts/fuzz_wire.py -max_total_time=600
+Usage: pip install atheris; python scripts/checks/fuzz_wire.py -max_total_time=600
 
 Skimming, parsing, writing and splicing must accept what protobuf accepts, give the same model, and reject the rest.
 """

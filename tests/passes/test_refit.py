@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-import test_formats
-import test_quantized
 from helpers import ROOT, arrays, build, cli, conv_relu, files, noise, save
+from init import test_quantized
+from ops import test_formats
 from safetensors.numpy import load_file, save_file
 
 import onnxinit

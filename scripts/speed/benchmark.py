@@ -1,6 +1,6 @@
 """Time onnxinit beside its peers and its floor: whole processes, alternating, by the median.
 
-Usage: python scripts/benchmark.py FOLDER [PART ...] [--runs N]
+Usage: python scripts/speed/benchmark.py FOLDER [PART ...] [--runs N]
 
 Prints the tables in docs/benchmarks.md, one for each name in PARTS. FOLDER holds the models, and needs 50 GB.
 Needs Linux and the `research` extra.

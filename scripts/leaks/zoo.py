@@ -1,6 +1,6 @@
 """Score the verdicts on the architectures of transformers, timm and torchvision. Prints the table in docs/replaced.md.
 
-Usage: python scripts/zoo.py FOLDER [GLOB ...] [--python PATH ...] [--no-export]
+Usage: python scripts/leaks/zoo.py FOLDER [GLOB ...] [--python PATH ...] [--no-export]
 
 Each architecture is exported twice with different weights, by both of PyTorch's exporters. A value that differs between
 such twins is learned, and one that does not is a constant, so no labels are needed. Each file is scored as exported,

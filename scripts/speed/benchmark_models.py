@@ -1,4 +1,4 @@
-"""Make the models that scripts/benchmark.py times. Usage: python scripts/benchmark_models.py NAME FILE"""
+"""Make the models that scripts/speed/benchmark.py times. Usage: python scripts/speed/benchmark_models.py NAME FILE"""
 
 import math
 import shutil
@@ -165,7 +165,7 @@ MODELS = {
     "MiniLM": from_("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "Kokoro": from_("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
     "7B weights, 4-bit": language_model,
-    "digits_cnn": partial(shutil.copy, Path(__file__).parents[1] / "models" / "digits_cnn.onnx"),
+    "digits_cnn": partial(shutil.copy, Path(__file__).parents[2] / "models" / "digits_cnn.onnx"),
     "PP-OCR classifier": from_(RAPIDOCR[0], f"{RAPIDOCR[1]}/ch_ppocr_mobile_v2.0_cls_infer.onnx"),
     "Silero VAD": from_("silero-vad==5.1.2", "silero_vad/data/silero_vad.onnx"),
     "PP-OCRv4 detector": from_(RAPIDOCR[0], f"{RAPIDOCR[1]}/ch_PP-OCRv4_det_infer.onnx"),

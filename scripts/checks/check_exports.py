@@ -1,8 +1,8 @@
 """Check calibration, quantization and stripping on real files, and print the figures in docs/.
 
-Usage: python scripts/check_exports.py MODEL...
+Usage: python scripts/checks/check_exports.py MODEL...
 
-For instance on FOLDER/*/trained/model.onnx from scripts/export_twins.py. Exits 1 if a model falls short.
+For instance on FOLDER/*/trained/model.onnx from scripts/leaks/export_twins.py. Exits 1 if a model falls short.
 """
 
 import os

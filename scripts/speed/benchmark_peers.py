@@ -1,4 +1,4 @@
-"""What scripts/benchmark.py runs in processes of their own. Each imports only what it needs."""
+"""What scripts/speed/benchmark.py runs in processes of their own. Each imports only what it needs."""
 
 import gc
 import json

@@ -1,8 +1,8 @@
 """Export published models twice: as trained, and with every learned value perturbed.
 
-Usage: python scripts/export_twins.py FOLDER [NAME ...]
+Usage: python scripts/leaks/export_twins.py FOLDER [NAME ...]
 
-Writes FOLDER/NAME/{trained,perturbed}/model.onnx for scripts/twins.py. Needs the `research` extra.
+Writes FOLDER/NAME/{trained,perturbed}/model.onnx for scripts/leaks/twins.py. Needs the `research` extra.
 """
 
 import os

@@ -105,14 +105,14 @@ def test_the_forget_bias_is_the_gate_that_keeps_the_cell():
 
 
 def test_the_manual_has_the_whole_loop_as_it_is_tested():
-    loop = (ROOT / "scripts" / "train.py").read_text()
+    loop = (ROOT / "scripts" / "training" / "train.py").read_text()
     assert loop in (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
     assert sum(map(bool, loop.splitlines())) < 30
 
 
 @pytest.mark.training
 def test_the_loss_falls_the_slopes_move_and_onnx_runtime_agrees(tmp_path):
-    from train import train
+    from training.train import train
 
     rng, patterns = np.random.default_rng(0), noise(10, 1, 8, 8)
     start = onnxinit.reinit(folded(), tmp_path / "start.onnx", kaiming=True, prelu=True, batchnorm=True).output

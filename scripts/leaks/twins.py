@@ -1,6 +1,6 @@
-"""Reinitialize each pair that scripts/export_twins.py wrote, and print a row for each.
+"""Reinitialize each pair that scripts/leaks/export_twins.py wrote, and print a row for each.
 
-Usage: python scripts/twins.py FOLDER [NAME ...] [--calibrate]
+Usage: python scripts/leaks/twins.py FOLDER [NAME ...] [--calibrate]
 
 A tensor that differs between twins is learned and one that does not is a buffer, so the pair itself says what
 must go and what must stay. Exits 1 if a pair falls short.

@@ -1,6 +1,6 @@
 """Make the small models in models/.
 
-Usage: python scripts/make_models.py [FOLDER]
+Usage: python scripts/training/make_models.py [FOLDER]
 
 digits_cnn.onnx is trained on scikit-learn's copy of the UCI handwritten digits (E. Alpaydin and C. Kaynak, 1998).
 The others have PyTorch's default weights. Needs the `research` extra.
@@ -73,7 +73,7 @@ def export(net, example, path, **options):
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1] / "models"
+    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[2] / "models"
     torch.manual_seed(0)
     export(trained_cnn(), torch.zeros(1, 1, 8, 8), folder / "digits_cnn.onnx", do_constant_folding=False)
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(12, 10)]

@@ -1,6 +1,6 @@
 """Reproduce He et al.'s 30-layer result on scikit-learn's digits, training from files that onnxinit wrote.
 
-Usage: python scripts/reproduce_he.py [FOLDER]
+Usage: python scripts/training/reproduce_he.py [FOLDER]
 
 Writes he_training.png and he_signal.png, by default to docs/, and prints the table in docs/schemes.md.
 Needs the `research` extra.
@@ -83,4 +83,4 @@ def main(folder, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1] / "docs", Path(temporary))
+        main(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[2] / "docs", Path(temporary))
