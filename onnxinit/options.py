@@ -92,9 +92,7 @@ class Group:
 
     def given(self) -> list[str]:
         """The names of the options that are not at their defaults."""
-        return [
-            each.name for each in fields(self) if getattr(self, each.name) and getattr(self, each.name) != each.default
-        ]
+        return [each.name for each in fields(self) if getattr(self, each.name) != each.default]
 
 
 @dataclass(frozen=True)

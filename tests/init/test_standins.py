@@ -167,3 +167,8 @@ def test_a_learned_gain_near_one_does_not_round_to_a_product_that_runtimes_drop(
     text = "(float[8,16] x) => (float[8,16] y) { m = MatMul(x, w)  r = Relu(m)  y = Mul(r, g) }"
     gain = arrays(onnxinit.reinit(build(text, w=noise(16, 16), g=[1.0234567]), like_source=True).model)["g"]
     assert gain[0] != 1 and gain[0] == pytest.approx(1, abs=0.02)
+
+
+def test_an_option_of_zero_is_given_too():
+    with pytest.raises(OnnxInitError, match="excludes --forget-bias"):
+        onnxinit.reinit(stack(1), like_source=True, forget_bias=0)
