@@ -88,11 +88,11 @@ def reinit_file(member: Member, output: Output) -> ReinitResult:
     destination = Destination(job, output, recipe.REINIT, member.name_data_file)
     job.run(COMPLETING)
 
-    # Edit the graph.
-    job.run(edits(options))
-
     # Measure the source.
     statistics = _measure_source(job, member) if options.draw.like_source else None
+
+    # Edit the graph.
+    job.run(edits(options))
 
     # Classify and select, and only then remove the names and the metadata that verdicts rest on.
     selection = job.selection
@@ -153,6 +153,7 @@ def _require_room(job: Job, destination: Destination) -> None:
 
 def _measure_source(job: Job, member: Member) -> SourceStatistics:
     job.run([split_shared_tensors])  # It changes no value, and gives each tensor one role.
+    job.selection.require_possible()
     plan = make_plan(job.selection, job.options, member.family.draws)
     return measure_source(plan, InputMaker(job.context, job.user_inputs))
 

@@ -172,3 +172,10 @@ def test_a_learned_gain_near_one_does_not_round_to_a_product_that_runtimes_drop(
 def test_an_option_of_zero_is_given_too():
     with pytest.raises(OnnxInitError, match="excludes --forget-bias"):
         onnxinit.reinit(stack(1), like_source=True, forget_bias=0)
+
+
+def test_the_source_is_measured_before_its_relus_are_swapped():
+    model = dense("m = Gemm(x, w, b)  r = Relu(m)  y = Gemm(r, v, c)", w=W, b=B - 3, v=noise(16, 16), c=B)
+    stand_in = onnxinit.reinit(model, like_source=True, prelu=True, slope=0.9, inputs=X).model
+    assert_alike(run(stand_in, OTHER)[0], run(model, OTHER)[0])
+    assert (arrays(stand_in)["r.slope"] == np.float32(0.9)).all()
