@@ -161,8 +161,7 @@ def _fill_in(job: Job) -> None:
     stripped = {finding.stored for finding in removed}
     requantized = [quantized for quantized in selection.requantized if stripped.issuperset(quantized.scales)]
     plan = make_plan(replace(selection, chosen=removed, requantized=requantized), job.options)
-    if not job.options.write.dry_run:
-        Filler(plan).fill_and_quantize(InputMaker(job.context, job.user_inputs))
+    Filler(plan).fill_and_quantize(InputMaker(job.context, job.user_inputs))
     recipe.record(job.model.proto, recipe.REINIT, **asdict(plan.rule), seed=plan.seed)
 
 

@@ -109,15 +109,13 @@ def reinit_file(member: Member, output: Output) -> ReinitResult:
     with reproducibly(plan.rule.rnd_type):
         # Fit the plan to a run.
         filler = Filler(plan)
-        is_filled = not options.write.dry_run
-        gains = calibrate_layers(filler, maker, options.draw.jitter) if options.draw.calibrate and is_filled else None
-        if statistics and is_filled:
+        gains = calibrate_layers(filler, maker, options.draw.jitter) if options.draw.calibrate else None
+        if statistics:
             match_statistics(filler, maker, statistics)
         add_jitter(plan, options.draw.jitter)
 
         # Fill and quantize.
-        if is_filled:
-            filler.fill_and_quantize(maker)
+        filler.fill_and_quantize(maker)
         member.remember(plan)
 
         # Stage, verify and publish.

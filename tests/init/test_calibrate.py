@@ -60,3 +60,18 @@ def test_it_departs_ahead_of_an_exponential():
     result = onnxinit.reinit(build(f"{HEAD} {{ [layer] m = MatMul(x, w)  y = Exp(m) }}", w=(64, 64)), calibrate=True)
     assert "'layer'" in result.notes[0] and result.calibration[0].aim == 0.25
     assert rms(run(result.model, {"x": noise(256, 64)}, "m")[0]) == pytest.approx(0.25, rel=0.05)
+
+
+@pytest.mark.parametrize("option", ["calibrate", "like_source"])
+def test_a_dry_run_prints_the_plan_that_is_carried_out(option):
+    model = build(f"{HEAD} {{ y = Gemm(x, w, b) }}", w=(64, 64), b=(64,))
+    dry, real = (onnxinit.reinit(model, inputs=X, dry_run=each, **{option: True}) for each in (True, False))
+    assert dry.model is None
+    assert (dry.tensors, dry.calibration, dry.disclosure) == (real.tensors, real.calibration, real.disclosure)
+    assert dry.tensors[0].std == pytest.approx(arrays(real.model)["w"].std(), rel=0.05)
+
+
+def test_a_dry_run_refuses_what_the_run_would():
+    model = build("(float16[2,8] x) => (float16[2,8] y) { y = MatMul(x, w) }", w=noise(8, 8).astype(np.float16))
+    with pytest.raises(onnxinit.OnnxInitError, match="cannot hold values"):
+        onnxinit.reinit(model, magnitude=1e12, dry_run=True)
