@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value
-from onnxinit.ops.facts import Kind, Trait
+from onnxinit.ops.facts import Trait
 from onnxinit.results import LayerSignal, Signal
 from onnxinit.runtime.devices import Device
 from onnxinit.runtime.inputs.maker import Guess, InputMaker
@@ -18,6 +18,7 @@ from onnxinit.runtime.probe.observe import Observation, observe
 from onnxinit.structure.context import Context
 from onnxinit.structure.quantization import is_one_sided
 from onnxinit.verification.advice import advice_for
+from onnxinit.verification.overflow import OverflowCheck
 
 # Layers are built for an RMS near 1. The squares of these limits are near the ends of float16's range.
 EXPLODED_RMS = 1e2
@@ -29,18 +30,11 @@ def measure_signal(
 ) -> Signal:
     outputs = {node: value for node in context.graph.nodes if (value := context.quantization.layer_output(node))}
     units = _countable_units(context, outputs) if count_dead else {}
-    ends = [node for node in context.graph.nodes if node.facts.kind in (Kind.LAYER, Kind.NORM)]
-    watched = [value for node in ends for value in (*walks.activations(node)[:1], node.output) if value]
-    watched += [*context.graph.main.outputs, *outputs.values()]
-    halves = {value for value in watched if context.data_types.get(value) == TensorProto.FLOAT16}
-    taps = [Tap(value, _report_size) for value in {*halves, *outputs.values()}]
+    overflow = OverflowCheck(context, maker)
+    taps = [Tap(value, _report_size) for value in outputs.values()]
     taps += [Tap(value, partial(_report_alive, context)) for value in dict.fromkeys(units.values())]
-    observation = observe(context, taps, maker, guesses, device)
-
-    def overflows(value: Value | None) -> bool:
-        limit = float(np.finfo(np.float16 if value in halves else np.float32).max)
-        return bool(value and not all((_root(observation, value, each) or 0) <= limit for each in ("mean", "peak")))
-
+    observation = observe(context, [*taps, *overflow.taps], maker, guesses, device)
+    too_large = {*overflow.too_large(observation), *_not_finite(observation, outputs.values())}
     layers = []
     for node, value in outputs.items():
         alive = observation.number(units[node], "alive") if node in units else None
@@ -51,10 +45,11 @@ def measure_signal(
                 rms=_root(observation, value, "mean"),
                 peak=_root(observation, value, "peak"),
                 dead=None if alive is None else 1 - alive,
-                overflows=overflows(value),
+                overflows=value in too_large,
             )
         )
-    overflowing = next((node for node in context.graph.nodes if overflows(node.output)), None)
+    suspects = [overflow.first_harmful(observation), *(node for node, value in outputs.items() if value in too_large)]
+    overflowing = min(filter(None, suspects), key=lambda node: node.order, default=None)
     sizes = [(layer.name, layer.rms) for layer in layers if layer.rms is not None]
     return Signal(
         source=context.model.path,
@@ -80,6 +75,11 @@ def _report_size(point: TapPoint) -> None:
 def _root(observation: Observation, value: Value, name: str) -> float | None:
     square = observation.number(value, name)
     return None if square is None else math.sqrt(square)
+
+
+def _not_finite(observation: Observation, values: Iterable[Value]) -> list[Value]:
+    """Those that overflow even in float32."""
+    return [value for value in values if not math.isfinite(observation.number(value, "mean") or 0)]
 
 
 def _last_layer_up_to(node: Node, layers: list[Node]) -> Node:

@@ -1,5 +1,7 @@
 """`signal` measures what a plain run gives, and `--calibrate` brings each layer to RMS 1."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from helpers import BFLOAT16, arrays, build, noise, rms, run, stack
@@ -79,3 +81,19 @@ def test_calibration_of_a_model_that_cannot_run_is_an_error():
     model = build("(float[1,4] x) => (float[1,4] y) { m = MatMul(x, w)  y = acme.Op(m) }", w=(4, 4))
     with pytest.raises(onnxinit.OnnxInitError, match="--calibrate has to run the model"):
         onnxinit.reinit(model, calibrate=True)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "gain", "layer"),
+    [
+        ("p = Mul(m, m)  v = ReduceMean<axes=[1]>(p)  r = Sqrt(v)  y = Div(m, r)", 300, "fc"),
+        ("e = Exp(m)  s = Add(e, one)  y = Div(one, s)", 4, None),
+    ],
+    ids=["in_a_spelled_out_norm", "harmless"],
+)
+def test_signal_and_verify_agree_on_an_overflow(nodes, gain, layer):
+    text = f"(float16[4,8] x) => (float16[4,8] y) {{ [fc] m = MatMul(x, w)  {nodes} }}"
+    model = build(text, w=(gain * noise(8, 8)).astype(np.float16), one=np.float16(1))
+    assert onnxinit.signal(model).overflows_at == layer
+    with pytest.raises(onnxinit.OnnxInitError, match="float16's range") if layer else contextlib.nullcontext():
+        onnxinit.verify(model)
