@@ -282,18 +282,42 @@ def test_parameters_that_are_declared_nowhere_are_named():
         onnxinit.reinit(build("(float[4,8] x) => (float[4,8] y) { y = MatMul(x, w) }"))
 
 
-@pytest.mark.parametrize(
-    ("config", "base", "origin"),
-    [('{"text_config": {"rope_parameters": {"rope_theta": 500.0}}}', 500, "config.json"), ("[", 1e4, "the default")],
-)
-def test_rotary_caches_are_rebuilt_without_the_data_file(tmp_path, config, base, origin):
+def without_its_rotary_caches(tmp_path, config):
     text = """(float[1,8,32] x, int64[1,8] position_ids) => (float[1,8,32] y) { m = MatMul(x, w)
         y = com.microsoft.RotaryEmbedding<num_heads=2, rotary_embedding_dim=16>(m, position_ids, c, s) }"""
     model = build(text, w=(32, 32), c=(40000, 8), s=(40000, 8))
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="gone")
     (tmp_path / "gone").unlink()
     (tmp_path / "config.json").write_text(config)
-    result = onnxinit.reinit(tmp_path / "m.onnx", without_data=True)
+    return tmp_path / "m.onnx"
+
+
+@pytest.mark.parametrize(
+    ("config", "base", "origin"),
+    [
+        ('{"text_config": {"rope_parameters": {"rope_theta": 500.0}}}', 500, "config.json"),
+        ('{"rope_theta": 500, "rope_scaling": null, "vision_config": {"rope_scaling": {"type": "x"}}}', 500, "config"),
+        ('{"rope_parameters": {"rope_theta": 500, "rope_type": "default"}}', 500, "config"),
+        ("[", 1e4, "the default"),
+    ],
+)
+def test_rotary_caches_are_rebuilt_without_the_data_file(tmp_path, config, base, origin):
+    result = onnxinit.reinit(without_its_rotary_caches(tmp_path, config), without_data=True)
     angles, after = np.outer(np.arange(40000), float(base) ** -(np.arange(0, 16, 2) / 16)), arrays(result.output)
     np.testing.assert_allclose([after["c"], after["s"]], [np.cos(angles), np.sin(angles)], atol=1e-6)
     assert origin in result.notes[0] and result.verification.status == "verified"
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ('{"rope_theta": 500000.0, "rope_scaling": {"rope_type": "llama3", "factor": 8.0}}', "llama3"),
+        ('{"rope_scaling": {"type": "longrope"}}', "longrope"),
+        ('{"text_config": {"rope_parameters": {"full_attention": {"rope_type": "linear"}}}}', "linear"),
+        ('{"rope_theta": 500.0, "rope_scaling": {"factor": 2.0}}', "rope_scaling"),
+    ],
+)
+def test_a_scaled_rotary_cache_is_not_guessed(tmp_path, config, named):
+    with pytest.raises(onnxinit.OnnxInitError, match=rf"'c'.*config\.json.*{named}.*data file"):
+        onnxinit.reinit(without_its_rotary_caches(tmp_path, config), without_data=True)
+    assert not (tmp_path / "m.reinit.onnx").exists()
