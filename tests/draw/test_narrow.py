@@ -45,7 +45,7 @@ def test_each_lane_has_the_distribution_and_none_follows_another(name, lanes):
 )  # fmt: skip
 def test_encoding_ahead_gives_the_bytes_of_encoding_each_value(dtype, bits, span, size):
     draw, grid = Draw(0, 0.3, key="k").narrowed(size, bits), Grid.of(np.dtype(dtype), span) if bits < 16 else None
-    slow = Draw(**vars(draw) | {"lines": (ChannelAffine(Along(np.ones(1))),)})
+    slow = Draw(**vars(draw) | {"affines": (ChannelAffine(Along(np.ones(1))),)})
     assert draw.picks_rows and not slow.picks_rows
     fast, each = (whole(Encoded(one, size, np.dtype(dtype), bits, grid, 0.2)) for one in (draw, slow))
     assert fast == each and len(fast) == math.ceil(size * bits / 8)
@@ -76,11 +76,11 @@ def test_listed_values_are_read_in_runs_and_written_back_as_they_were(tmp_path, 
     values = noise(size).astype(dtype) if "float" in np.dtype(dtype).name else values.astype(dtype)
     model, expected = listed(values), numpy_helper.from_array(values).raw_data
     loaded = load(path := save(model, tmp_path / "m.onnx"))
-    source = loaded.source(loaded.proto.graph.initializer[1])
-    assert (source is not None) == (len(expected) >= 1024)
-    for start, stop in np.sort(np.random.default_rng(0).integers(0, len(expected) + 1, (20, 2))) if source else ():
-        assert source.read(int(start), int(stop)) == expected[start:stop]
-    assert source is None or whole(source) == expected
+    payload = loaded.payload(loaded.proto.graph.initializer[1])
+    assert (payload is not None) == (len(expected) >= 1024)
+    for start, stop in np.sort(np.random.default_rng(0).integers(0, len(expected) + 1, (20, 2))) if payload else ():
+        assert payload.read(int(start), int(stop)) == expected[start:stop]
+    assert payload is None or whole(payload) == expected
     for name in ("out.onnx", "out.textproto"):
         output = onnxinit.reinit(path, tmp_path / name, keep="t", verify=False).output
         assert onnx.load(output).graph.initializer[1] == model.graph.initializer[1]

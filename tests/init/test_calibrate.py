@@ -75,3 +75,11 @@ def test_a_dry_run_refuses_what_the_run_would():
     model = build("(float16[2,8] x) => (float16[2,8] y) { y = MatMul(x, w) }", w=noise(8, 8).astype(np.float16))
     with pytest.raises(onnxinit.OnnxInitError, match="cannot hold values"):
         onnxinit.reinit(model, magnitude=1e12, dry_run=True)
+
+
+def test_later_layers_allow_for_a_weight_that_is_read_twice():
+    """Its first reader sets it, so the second reader's output is not of size 1."""
+    text = f"{HEAD} {{ first = MatMul(x, w)  second = MatMul(first, w)  y = MatMul(second, v) }}"
+    model = onnxinit.reinit(build(text, w=(64, 64), v=(64, 64)), calibrate=True, inputs=X).model
+    first, second, last = map(rms, run(model, X, "first", "second", "y"))
+    assert (first, last) == pytest.approx((1, 1), rel=0.01) and second < 0.1

@@ -179,3 +179,29 @@ def test_the_source_is_measured_before_its_relus_are_swapped():
     stand_in = onnxinit.reinit(model, like_source=True, prelu=True, slope=0.9, inputs=X).model
     assert_alike(run(stand_in, OTHER)[0], run(model, OTHER)[0])
     assert (arrays(stand_in)["r.slope"] == np.float32(0.9)).all()
+
+
+def test_a_channel_s_statistics_have_the_documented_number_of_bits():
+    """On the input that it was fitted to, a stand-in shows exactly what was taken."""
+    found = run(onnxinit.reinit(MODELS["own_bias"], like_source=True, inputs=X).model, X)[0].astype(np.float64)
+    fractions, exponents = np.frexp(found.std(0) * 1.001)
+    eighths = fractions * 2**3
+    np.testing.assert_allclose(eighths, np.rint(eighths), atol=0.02)
+    steps = found.mean(0) / (2.0 ** (exponents - 1) / 8)
+    np.testing.assert_allclose(steps, np.rint(steps), atol=0.02)
+
+
+def test_a_layer_that_has_collapsed_to_its_mean_is_damped():
+    """The source ignores the offset of its input. Fresh weights do not, and no run shows that the offset can move."""
+    model = dense("y = Gemm(x, w, b)", w=noise(32, 16) - noise(32, 16).mean(0), b=B)
+    measured, moved = ({"x": noise(ROWS, 32) + offset} for offset in (1000, 1100))
+    stand_in = onnxinit.reinit(model, like_source=True, inputs=measured).model
+    assert rms(run(stand_in, moved)[0]) < 2 * rms(run(model, moved)[0])
+
+
+def test_a_tail_ahead_of_an_exponential_stays_within_float16():
+    """The source's outputs are 3.2 or -3.2. Normal ones of that size would reach 12, and exp(11.1) overflows."""
+    signs = {"x": np.sign(noise(ROWS, 32))}
+    model = dense("m = Gemm(x, w, b)  y = Exp(m)", w=np.eye(32, 16, dtype="f") * 3.2 + W / 1e4, b=B / 1e4)
+    found = run(onnxinit.reinit(model, like_source=True, inputs=signs).model, signs, "m")[0]
+    assert found.max() < 10.1 and found.std() > 2.5

@@ -478,3 +478,16 @@ def test_metadata_that_holds_a_list_of_numbers_is_named(tmp_path, options):
     helper.set_model_props(model, texts | {"version": "1.2.3", "shape": "[1, 3, 224, 224]", "pair": "0.5 0.25"})
     printed = cli(*options, save(model, tmp_path / "m.onnx")).stdout
     assert re.findall(r"metadata (\w+) holds a list of numbers", printed) == ["counts", "means"]
+
+
+@pytest.mark.parametrize(
+    ("node", "is_kept"),
+    [("Mul(h, t)", True), ("acme.Quantize(h, t)", False), ("com.microsoft.QuantizeWithOrder(h, t)", False)],
+)
+def test_code_does_not_vouch_for_what_may_be_a_quantizer_s_scale(node, is_kept):
+    """A quantizer measures its scales on data, and writes them as the exporter writes literals."""
+    model = build(LAYER.format(f"y = {node}"), w=(32, 32), t=SCALAR)
+    model.producer_name = "pytorch"
+    scale = model.graph.initializer.pop()
+    model.graph.node.insert(0, helper.make_node("Constant", [], ["t"], "/net/Constant_2", value=scale))
+    assert row(model)[0] == is_kept
