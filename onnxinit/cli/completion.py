@@ -47,4 +47,4 @@ def _names(graph: "Graph") -> list[str]:
 
 names = _from_model(_names)
 op_types = _from_model(lambda graph: (node.op for node in graph.nodes if node.facts.layout))
-input_shapes = _from_model(lambda graph: (f"{feed.name}:" for feed in graph.inputs))
+input_shapes = _from_model(lambda graph: (f"{value.name}:" for value in graph.inputs))

@@ -64,7 +64,7 @@ def _moved(node: Node, before: Channels, shape: Shape | None, result: Shape | No
 
 
 def _of_layer(node: Node, shapes: Shapes) -> Channels | None:
-    """A weight that is fed at run time tells as much as a stored one."""
+    """A weight that is passed in at run time tells as much as a stored one."""
     slots = [slot for slot, value in enumerate(node.inputs) if value and node.facts.role(slot) in DRAWN]
     stored = [slot for slot in slots if (value := node.inputs[slot]) and value.static]
     slot = (stored or slots or [0])[-1]

@@ -22,7 +22,7 @@ CHANCE_VALUES = 2 * FEW  # So few trained values may all be positive by chance.
 class Inherited(NamedTuple):
     positive: bool = False
     power_of_two: bool = False  # of a scale
-    peak: float | None = None  # of a quantized input's scale: the largest magnitude that callers feed
+    peak: float | None = None  # of a quantized input's scale: the largest magnitude that callers pass
     sparse: tuple[int, int, int] | None = None  # N, M, and how far apart the values of a group lie
     padding_rows: tuple[int, ...] = ()
     row_values: int = 0  # if it has those

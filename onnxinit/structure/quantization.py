@@ -27,7 +27,7 @@ class Quantized:
     """
 
     value: Value  # where the quantized values come into being
-    quantizer: Node | None  # the node that makes them, unless they are stored or fed
+    quantizer: Node | None  # the node that makes them, unless they are stored or an input
     tensor: Stored | None  # the stored quantized values, or the stored floats that the quantizer reads
     scales: list[Stored] = field(default_factory=list)
     zero_points: list[Stored] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Quantized:
 
     @property
     def is_input(self) -> bool:
-        """Whether it is a graph input, as fed or as first quantized."""
+        """Whether it is a graph input, as passed or as first quantized."""
         *_, first = moved_from(self.value)
         return first.producer is None and not first.static
 
@@ -168,8 +168,8 @@ class Quantization:
                 _attach(quantized, node, scale, zero_point)
                 quantized.decoders.append((node, index))
                 if scale is None and made.static:
-                    fed = self.behind(node.input(1 - index))
-                    self._follow(node, quantized, fed[0] if fed and fed[0].quantizer else None)
+                    given = self.behind(node.input(1 - index))
+                    self._follow(node, quantized, given[0] if given and given[0].quantizer else None)
 
     def _follow(self, start: Node, quantized: Quantized, activation: Quantized | None) -> None:
         """Find the scale that a later Mul applies after a Cast or an integer product, and any Sub before it."""

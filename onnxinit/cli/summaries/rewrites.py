@@ -13,7 +13,7 @@ from onnxinit.storage.paths import data_path, is_data_of
 
 def reinit(result: results.ReinitResult, verbose: bool) -> Blocks:
     if verbose:
-        yield tensor_table(result.tensors, spreads=False)
+        yield tensor_table(result.tensors, with_std=False)
     yield Line("Rule", f"{'like the source' if result.disclosure else rule_text(result.rule)}, seed {result.seed}")
     yield from totals(result.tensors, result.learned_remaining)
     yield from assumed(result.tensors)
@@ -66,7 +66,7 @@ def prelu(result: results.PreluResult, verbose: bool) -> Blocks:
 
 def strip(result: results.StripResult, verbose: bool) -> Blocks:
     if verbose:
-        yield tensor_table(result.tensors, spreads=False)
+        yield tensor_table(result.tensors, with_std=False)
     yield from totals(result.tensors, result.learned_remaining)
     yield from assumed(result.tensors)
     yield from _anonymized(result.anonymized, verbose) if result.anonymized else _scrubbed(result.scrubbed)

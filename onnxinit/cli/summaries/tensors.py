@@ -22,13 +22,13 @@ def inspection(result: results.Inspection, verbose: bool) -> Blocks:
     yield from [*decisions, ""] if decisions else ()
     settings = [each for each in tensors if _is_setting(each)]
     if verbose:
-        yield tensor_table(tensors, spreads=True)
+        yield tensor_table(tensors, with_std=True)
     else:
         kept = [each for each in tensors if each.action == "kept" and not _is_setting(each)]
         going = [each for each in tensors if each.action in ("drawn", "reset")]
         yield from [_kept_table(kept)] if kept else ()
         yield from (
-            [tensor_table(going, spreads=True) if len(going) <= MAX_LISTED else _role_table(going)] if going else ()
+            [tensor_table(going, with_std=True) if len(going) <= MAX_LISTED else _role_table(going)] if going else ()
         )
     yield Line("Rule", rule_text(result.rule))
     yield from totals(tensors, result.learned_remaining)
@@ -73,7 +73,7 @@ def rule_text(rule: Rule) -> str:
     return f"{rule.rnd_type}, fan {rule.factor_type}{fans}, magnitude {magnitude}"
 
 
-def tensor_table(tensors: Rows, spreads: bool) -> Table:
+def tensor_table(tensors: Rows, with_std: bool) -> Table:
     def becomes(tensor: results.TensorReport) -> str:
         if tensor.std:
             around = f" around {number(tensor.mean)}" if tensor.mean else ""
@@ -87,14 +87,14 @@ def tensor_table(tensors: Rows, spreads: bool) -> Table:
             each.dtype,
             each.role,
             f"{each.fan_in:.9g}/{each.fan_out:.9g}" if each.fan_in else "",
-            *[number(each.spread)] * spreads,
+            *[number(each.spread)] * with_std,
             becomes(each),
             each.evidence,
             f"{each.reason} ({each.layer})" if each.layer else each.reason,
         )
         for each in tensors
     ]
-    headers = ("tensor~", "shape", "type", "role", "fans>", *["spread>"] * spreads, "verdict", "evidence", "reason~")
+    headers = ("tensor~", "shape", "type", "role", "fans>", *["spread>"] * with_std, "verdict", "evidence", "reason~")
     return Table(headers, rows, spare=("type", "reason", "spread", "fans", "role"))
 
 
