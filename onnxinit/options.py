@@ -1,7 +1,8 @@
 """Every option of the commands, in frozen groups.
 
 The command line's flags and help, the checks for conflicts, and the recipe in an output are all made from these fields.
-This module imports neither onnx nor NumPy, so that the help is fast.
+This module imports neither onnx nor NumPy, so that the help is fast. For the same reason the groups have no `==` and no
+`repr`, each of which costs time at every start.
 """
 
 import math
@@ -73,7 +74,7 @@ def _check_tolerance(tolerance: float) -> float:
     return tolerance
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Group:
     section: ClassVar[str]  # of the help
 
@@ -95,7 +96,7 @@ class Group:
         return [each.name for each in fields(self) if getattr(self, each.name) != each.default]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class RuleOptions(Group):
     """The variance rule. The recipe has the `Rule` that they come to."""
 
@@ -108,7 +109,7 @@ class RuleOptions(Group):
     fan_rule: FanRule = option("shape", "MXNet's fans (the default), or the true ones.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class DrawOptions(Group):
     """What is done to the values that the rule gives."""
 
@@ -128,7 +129,7 @@ class DrawOptions(Group):
     seed: int = option(0, "The same seed gives the same file.  [default: 0]", "N", check=int)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class SlopeOptions(Group):
     section = "Slopes"
     slope: float = option(DEFAULT_SLOPE, f"PRelu's slope.  [default: {DEFAULT_SLOPE}]", "A", check=_check_slope)
@@ -136,7 +137,7 @@ class SlopeOptions(Group):
     channel_shared: bool = option(False, "One slope a Relu, not one a channel.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class FileOptions(Group):
     """What the output holds besides its graph and its values, and where."""
 
@@ -148,7 +149,7 @@ class FileOptions(Group):
     external_data: bool = option(False, "Put the weights in FILE.data.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class RetrainingOptions(Group):
     """Edits of the graph for a model that is to be trained."""
 
@@ -157,7 +158,7 @@ class RetrainingOptions(Group):
     classes: int | None = option(None, "Give the last layer N outputs.", "N", check=_check_classes)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ChoiceOptions(Group):
     """Which tensors change."""
 
@@ -169,7 +170,7 @@ class ChoiceOptions(Group):
     without_data: bool = option(False, "Do without a data file that is missing.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class CheckOptions(Group):
     """What `verify` requires of a model beyond running."""
 
@@ -187,7 +188,7 @@ class CheckOptions(Group):
         return flag_of("require_fresh") if self.require_fresh else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class RunOptions(Group):
     section = "Running"
     device: str = option("auto", "auto, cpu, or any installed provider: cuda, tensorrt, webgpu...", "NAME[:N]")
@@ -195,7 +196,7 @@ class RunOptions(Group):
     inputs: "Inputs | None" = option(None, "A real input, or a test_data_set folder.", "x=data.npy|sr=16000|all.npz")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class WriteOptions(Group):
     section = "Output"
     verify: bool = option(True, "Run the result before it is published.  [default: verify]", section="Running")
@@ -203,7 +204,7 @@ class WriteOptions(Group):
     progress: "Progress | None" = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Options:
     rule: RuleOptions = field(default_factory=RuleOptions)
     draw: DrawOptions = field(default_factory=DrawOptions)

@@ -24,7 +24,8 @@ def prompt() -> Iterator[None]:
             time.sleep(GRACE_SECONDS)
             remove_all()
             with suppress(OSError):  # After SIGHUP the terminal is gone. Otherwise a progress bar hid its cursor.
-                os.write(2, b"\x1b[?25h" * os.isatty(2) + b"\nAborted!\n")
+                show_cursor = b"\x1b[?25h" if os.isatty(2) else b""
+                os.write(2, show_cursor + b"\nAborted!\n")
             os._exit(1)
 
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):  # Windows has no SIGHUP.

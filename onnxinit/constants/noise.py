@@ -35,8 +35,11 @@ def is_noise_at_a_glance(run: list[float], width: int) -> bool:
     if len(filled) < FEW or 2 * len(set(filled)) <= len(filled) or 1 - LOOSE_FIT < max(map(abs, filled)) <= 1:
         return False  # The last is a wave's amplitude, whose fast columns look like noise.
     lines = [(run[: 2 * FEW], 1), (run[-2 * FEW :], 1), (run[-4 * FEW :: 2], 1)]
-    lines += [(filled[-2 * FEW :], 1)] * (len(filled) < len(run))
-    for line, lag in lines + [(run[-3 * width - 2 * FEW :], width)] * (1 < width <= 2 * FEW):
+    if len(filled) < len(run):
+        lines.append((filled[-2 * FEW :], 1))
+    if 1 < width <= 2 * FEW:
+        lines.append((run[-3 * width - 2 * FEW :], width))
+    for line, lag in lines:
         fours = zip(line, line[lag:], line[2 * lag :], line[3 * lag :], strict=False)
         if sum(abs(b * (b + d) - c * (a + c)) < LOOSE_FIT * abs(b * (a - c)) for a, b, c, d in fours) >= FEW:
             return False

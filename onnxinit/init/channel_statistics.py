@@ -15,7 +15,7 @@ def per_channel(op_type: str, layer: Layer, values: Tensor) -> Tensor:
     """Apply ReduceMean or ReduceMax to each channel."""
     if trailing := _trailing_axes(layer):
         values = values.reduce(op_type, tuple(range(-trailing, 0)))
-    return values.reshape(-1, layer.channels).reduce(op_type, (0,))
+    return values.reshape(-1, layer.channels).reduce(op_type, (0,)).known_as_vector()
 
 
 def channel_means(layer: Layer, values: Tensor) -> Tensor:

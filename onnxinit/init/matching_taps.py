@@ -123,7 +123,7 @@ def _nearest_to_one(inputs: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Return the weights of t, by least squares along the input's mean, and what t's mean lacks of 1."""
     rows = inputs.reshape(-1, width)
     mean = rows.reduce("ReduceMean", (0,))
-    along = rows @ mean
+    along = (rows @ mean).known_as_vector()
     overlap = along.mean()
     factor = overlap / (along.mean_square() + TINY)
     return mean * factor, (1 - factor * overlap).abs()

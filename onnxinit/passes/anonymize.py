@@ -53,8 +53,6 @@ class _Names:
 
 def anonymize(job: Job) -> bool:
     """The index stays usable, since no node or tensor is added or removed."""
-    if not job.options.file.anonymize:
-        return False
     selection = job.selection
     graph = job.context.graph
     model = job.model.proto

@@ -1,9 +1,8 @@
-"""Remove learned values and mark their tensors as Polygraphy does, or take the marks off again."""
+"""Remove learned values and mark their tensors as Polygraphy does."""
 
-import re
 from dataclasses import replace
 
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
 from onnxinit.draw.encode import Encoded
 from onnxinit.draw.rules import DEFAULT_SLOPE
@@ -24,8 +23,6 @@ from onnxinit.storage.payloads import InMemory
 from onnxinit.storage.tensors import tensors
 from onnxinit.verdicts.findings import NEUTRAL, Finding
 
-_TENSOR_MARK = re.compile(rf" ?{WEIGHTLESS}(/\w*)?$")
-_MODEL_MARK = re.compile(rf"(-?{WEIGHTLESS})+$")
 _BLANK_VALUES = NEUTRAL | {Role.CODING: 1, Role.SLOPE: DEFAULT_SLOPE}  # Any other role gets 0.
 
 
@@ -108,20 +105,3 @@ def _record(job: Job, blanked: list[str], data_files: dict[str, list[str]]) -> N
         made["data_files"] = data_files
     made["forms"] = {key: inherited.recorded() for key, inherited in sorted(selection.inherited.items())}
     recipe.record(job.model.proto, recipe.STRIP, **made)
-
-
-def remove_marks(job: Job) -> bool:
-    proto = job.model.proto
-    if job.history.stripped or job.model.absent_bytes or WEIGHTLESS in str(proto.doc_string):
-        recipe.forget(proto, recipe.STRIP)
-        _remove_mark(proto, _MODEL_MARK)
-        for tensor in tensors(proto):
-            _remove_mark(tensor, _TENSOR_MARK)
-    return False
-
-
-def _remove_mark(part: ModelProto | TensorProto, mark: re.Pattern[str]) -> None:
-    if isinstance(part.doc_string, str) and WEIGHTLESS in part.doc_string:
-        part.doc_string = mark.sub("", part.doc_string)
-        if not part.doc_string:
-            part.ClearField("doc_string")

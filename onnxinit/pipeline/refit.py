@@ -15,9 +15,9 @@ from onnxinit.init.selection import Selection
 from onnxinit.ops.facts import DRAWN, Role
 from onnxinit.options import ChoiceOptions, Options, Patterns
 from onnxinit.passes.job import Job
+from onnxinit.passes.marks import remove_marks
 from onnxinit.passes.order import COMPLETING
 from onnxinit.passes.refit import find_targets, is_unchanged, put_back, tied_weights
-from onnxinit.passes.strip import remove_marks
 from onnxinit.pipeline.checkpoints import Weights, read_checkpoint
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member, select_as_it_is

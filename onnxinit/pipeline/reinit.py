@@ -1,21 +1,19 @@
 """`reinit`: give every learned tensor a fresh value."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, FactorType, FanRule, RndType, Scheme
 from onnxinit.draw.values import reproducibly
 from onnxinit.errors import OnnxInitError
-from onnxinit.init.calibrate import calibrate as calibrate_layers
 from onnxinit.init.fill import Filler
-from onnxinit.init.match_statistics import match_statistics
 from onnxinit.init.modifiers import add_jitter, apply_modifiers
 from onnxinit.init.plan import Plan, make_plan
 from onnxinit.init.ranges import quantized_activations
 from onnxinit.init.report import report
-from onnxinit.init.source_statistics import SourceStatistics, measure_source
 from onnxinit.options import Options, Patterns
 from onnxinit.passes.job import Job
-from onnxinit.passes.order import CLEANING, COMPLETING, edits
+from onnxinit.passes.order import COMPLETING, cleaning, edits
 from onnxinit.passes.split import split_shared_tensors
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member
@@ -29,6 +27,9 @@ from onnxinit.storage.write import Progress
 from onnxinit.verification.cost import warn_of_changed_cost
 from onnxinit.verification.health import require_no_overflow, warn_of_useless_outputs
 from onnxinit.verification.run import Run, verify_output
+
+if TYPE_CHECKING:  # What an option needs is imported when it is given.
+    from onnxinit.init.source_statistics import SourceStatistics
 
 
 def reinit(
@@ -99,7 +100,7 @@ def reinit_file(member: Member, output: Output) -> ReinitResult:
     member.require_possible(selection)
     _require_room(job, destination)
     maker = InputMaker(job.context, job.user_inputs)
-    job.run(CLEANING)
+    job.run(cleaning(options))
     ledger = selection.ledger(selection.random_once_replaced())
 
     # Plan.
@@ -109,8 +110,14 @@ def reinit_file(member: Member, output: Output) -> ReinitResult:
     with reproducibly(plan.rule.rnd_type):
         # Fit the plan to a run.
         filler = Filler(plan)
-        gains = calibrate_layers(filler, maker, options.draw.jitter) if options.draw.calibrate else None
+        gains = None
+        if options.draw.calibrate:
+            from onnxinit.init.calibrate import calibrate
+
+            gains = calibrate(filler, maker, options.draw.jitter)
         if statistics:
+            from onnxinit.init.match_statistics import match_statistics
+
             match_statistics(filler, maker, statistics)
         add_jitter(plan, options.draw.jitter)
 
@@ -149,7 +156,9 @@ def _require_room(job: Job, destination: Destination) -> None:
         raise OnnxInitError("The filled model would be over 2 GiB, too large for a ModelProto. Pass an output.")
 
 
-def _measure_source(job: Job, member: Member) -> SourceStatistics:
+def _measure_source(job: Job, member: Member) -> "SourceStatistics":
+    from onnxinit.init.source_statistics import measure_source
+
     job.run([split_shared_tensors])  # It changes no value, and gives each tensor one role.
     job.selection.require_possible()
     plan = make_plan(job.selection, job.options, member.family.draws)

@@ -13,9 +13,10 @@ from onnxinit.init.report import report
 from onnxinit.options import Options, Patterns
 from onnxinit.passes.data_files import list_data_files
 from onnxinit.passes.job import Job
-from onnxinit.passes.order import CLEANING, COMPLETING, edits
+from onnxinit.passes.marks import remove_marks
+from onnxinit.passes.order import COMPLETING, cleaning, edits
 from onnxinit.passes.refit import weights_of
-from onnxinit.passes.strip import remove_marks, remove_values
+from onnxinit.passes.strip import remove_values
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member
 from onnxinit.results import StripResult
@@ -74,7 +75,7 @@ def strip_file(member: Member, output: Output, weights: Output = None) -> StripR
     member.require_possible(selection)
     check = partial(_check_refilled, job.user_inputs)
     tensors = report(Plan(selection, options.resolve_rule(), options.draw.seed, options.slopes.slope), is_stripped=True)
-    job.run(CLEANING)
+    job.run(cleaning(options))
 
     # Remove the values.
     removed = weights_of(selection, selection.chosen_in_order()) if weights_file else {}

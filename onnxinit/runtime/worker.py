@@ -81,7 +81,8 @@ class Runtime:
     def _options(self, light: bool, prepacks: bool, threads: int, accelerated: bool) -> Any:
         """A light session runs the graph that is in the file, and leaves weights in data files mapped."""
         options = self.ort.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = FATAL_ONLY, threads
+        options.log_severity_level = FATAL_ONLY
+        options.intra_op_num_threads = threads
         entries = {"session.load_model_format": "ONNX", "session.intra_op.allow_spinning": "0"}
         if light:
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -182,7 +183,8 @@ def serve() -> None:
     sys.stdout = sys.stderr
     requests: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(_take_standard_input(), requests), daemon=True).start()
-    runtime, broken = None, ""
+    runtime = None
+    broken = ""  # why ONNX Runtime does not import
     try:
         runtime = Runtime()
     except (ImportError, AttributeError) as error:

@@ -111,9 +111,8 @@ class Analysis:
                 axes = [axes[axis] for axis in permutation(node, len(axes))] if node.has(Trait.TRANSPOSES) else axes
         stacked = found.stacked if sorted(axes[: found.stacked]) == list(range(found.stacked)) else 0
         quantized = self.quantization.of_tensor.get(stored)
-        return (*shape[stacked:-1], shape[-1] * (quantized.per_value if quantized else 1)), axes[
-            found.out_axis
-        ] - stacked
+        row_values = shape[-1] * (quantized.per_value if quantized else 1)
+        return (*shape[stacked:-1], row_values), axes[found.out_axis] - stacked
 
     def quantized_by(self, finding: Finding) -> list[Quantized]:
         """The quantized tensors that a scale or a zero point belongs to."""

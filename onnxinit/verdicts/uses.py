@@ -65,7 +65,9 @@ def find_uses(graph: Graph, shapes: Shapes, quantization: Quantization) -> dict[
     uses: dict[Value, list[Use]] = {}
 
     def settle(value: Value) -> list[Use]:
-        found = uses.get(value, [])[::-1] + [Use(Role.DATA, None, 0)] * value.is_output
+        found = uses.get(value, [])[::-1]
+        if value.is_output:
+            found.append(Use(Role.DATA, None, 0))
         uses[value] = [use for use in found if not use.weak] or found
         return uses[value]
 

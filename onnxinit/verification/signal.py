@@ -120,4 +120,4 @@ def _report_alive(context: Context, point: TapPoint) -> None:
         peaks = sizes.reshape(-1, count).reduce("ReduceMax", (0,))
     else:
         peaks = sizes.reshape(0, count, -1).reduce("ReduceMax", (0, 2))
-    point.report(peaks.cast(TensorProto.BOOL).cast(TensorProto.DOUBLE).mean(), "alive")
+    point.report(peaks.known_as_vector().cast(TensorProto.BOOL).cast(TensorProto.DOUBLE).mean(), "alive")

@@ -1,4 +1,4 @@
-"""Quantized layers see the rule's spread, and their activations fit their new ranges."""
+"""Quantized layers see the rule's variance, and their activations fit their new ranges."""
 
 import numpy as np
 import onnx

@@ -15,10 +15,12 @@ def summarize(result: object, verbose: bool) -> Blocks:
 
 def _folder(result: results.FolderResult[Any], verbose: bool) -> Blocks:
     for position, each in enumerate(result.models):
-        yield from [""] * bool(position)
+        if position:
+            yield ""
         yield Line("Model", str(each.source))
         yield from summarize(each, verbose)
-    yield from [""] * bool(result.copied or result.left_out or result.survivors or result.unsearched)
+    if result.copied or result.left_out or result.survivors or result.unsearched:
+        yield ""
     yield from listed("Copied", result.copied, True)
     yield from listed("Left out", result.left_out, verbose)
     if result.anonymized:

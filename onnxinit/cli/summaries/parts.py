@@ -12,9 +12,10 @@ ITEMS_SHOWN = 4  # of a list, without -v
 
 
 def listed(label: str, texts: Sequence[str], verbose: bool) -> Blocks:
-    shown = texts if verbose or len(texts) <= ITEMS_SHOWN else texts[: ITEMS_SHOWN - 1]
-    more = [f"and {len(texts) - len(shown)} more; -v lists them"] * (len(shown) < len(texts))
-    for position, text in enumerate([*shown, *more]):
+    if not verbose and len(texts) > ITEMS_SHOWN:
+        shown = texts[: ITEMS_SHOWN - 1]
+        texts = [*shown, f"and {len(texts) - len(shown)} more; -v lists them"]
+    for position, text in enumerate(texts):
         yield Line("" if position else label, text)
 
 

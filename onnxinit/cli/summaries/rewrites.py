@@ -77,9 +77,8 @@ def strip(result: results.StripResult, verbose: bool) -> Blocks:
 
 
 def refit(result: results.RefitResult, verbose: bool) -> Blocks:
-    yield Line(
-        "Refitted", counted(len(result.given), "tensor") + f", {len(result.cast):,} of them cast" * bool(result.cast)
-    )
+    cast = f", {len(result.cast):,} of them cast" if result.cast else ""
+    yield Line("Refitted", counted(len(result.given), "tensor") + cast)
     yield from listed("Tied", [f"{name}, filled from its other copy" for name in result.tied], verbose)
     yield Line("Not given", counted(len(result.not_given), "learned tensor"))
     yield from listed("", result.not_given, verbose)
@@ -101,7 +100,8 @@ def _relus(relus: Sequence[results.ReluReport], verbose: bool) -> Blocks:
 
 def _anonymized(anonymized: results.Anonymized | None, verbose: bool) -> Blocks:
     if anonymized:
-        yield from [Table(("new", "old~"), list(anonymized.names.items()))] * verbose
+        if verbose:
+            yield Table(("new", "old~"), list(anonymized.names.items()))
         yield Line("Renamed", f"{counted(len(anonymized.names), 'name')}; -v or --json maps them to the old ones")
         yield Line("Remains", ", ".join(anonymized.remaining))
 

@@ -38,8 +38,9 @@ def verification(found: results.Verification, verbose: bool, what: str = "") -> 
         yield Line("Verified", "no" if found.status == "unverified" else "no, as --no-verify was given")
         return
     inputs = [f"{name}:{shape_text(shape)}" for name, shape in found.input_shapes.items()]
-    shown = inputs if verbose else inputs[: ITEMS_SHOWN - 1] + ["..."] * (len(inputs) >= ITEMS_SHOWN)
-    yield Line("Verified", f"{what}on {found.provider}, with {' '.join(shown) or 'no inputs'}")
+    if not verbose and len(inputs) >= ITEMS_SHOWN:
+        inputs = [*inputs[: ITEMS_SHOWN - 1], "..."]
+    yield Line("Verified", f"{what}on {found.provider}, with {' '.join(inputs) or 'no inputs'}")
     yield from listed("Output", [_output(output) for output in found.outputs], verbose)
     if found.device_nodes is not None and found.cpu_nodes is not None:
         yield Line("Nodes", f"{found.device_nodes:,} on the device, {len(found.cpu_nodes):,} on the CPU")

@@ -12,7 +12,8 @@ BAR_DECADES, BAR_STEPS = 6, 2  # either side of an RMS of 1, and characters a de
 def signals(result: list[results.Signal], verbose: bool) -> Blocks:
     for position, signal in enumerate(result):
         inputs = " ".join(f"{name}:{shape_text(shape)}" for name, shape in signal.input_shapes.items())
-        yield from [""] * bool(position)
+        if position:
+            yield ""
         nodes = "" if signal.device_nodes is None else f" ({counted(signal.device_nodes, 'node')} of the probe)"
         yield f"{signal.source} on {signal.provider}{nodes}, with {inputs}"
         rows = [

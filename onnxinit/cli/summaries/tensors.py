@@ -19,17 +19,18 @@ def inspection(result: results.Inspection, verbose: bool) -> Blocks:
     decisions = [*_refused(tensors, verbose), *assumed(tensors)]
     labels = dict.fromkeys(", ".join(tensor.labels) for tensor in tensors if tensor.labels)
     decisions += listed("Labels", list(labels), True)
-    yield from [*decisions, ""] if decisions else ()
+    if decisions:
+        yield from [*decisions, ""]
     settings = [each for each in tensors if _is_setting(each)]
     if verbose:
         yield tensor_table(tensors, with_std=True)
     else:
         kept = [each for each in tensors if each.action == "kept" and not _is_setting(each)]
         going = [each for each in tensors if each.action in ("drawn", "reset")]
-        yield from [_kept_table(kept)] if kept else ()
-        yield from (
-            [tensor_table(going, with_std=True) if len(going) <= MAX_LISTED else _role_table(going)] if going else ()
-        )
+        if kept:
+            yield _kept_table(kept)
+        if going:
+            yield tensor_table(going, with_std=True) if len(going) <= MAX_LISTED else _role_table(going)
     yield Line("Rule", rule_text(result.rule))
     yield from totals(tensors, result.learned_remaining)
     if settings and not verbose:
@@ -87,15 +88,16 @@ def tensor_table(tensors: Rows, with_std: bool) -> Table:
             each.dtype,
             each.role,
             f"{each.fan_in:.9g}/{each.fan_out:.9g}" if each.fan_in else "",
-            *[number(each.spread)] * with_std,
+            *([number(each.spread)] if with_std else []),
             becomes(each),
             each.evidence,
             f"{each.reason} ({each.layer})" if each.layer else each.reason,
         )
         for each in tensors
     ]
-    headers = ("tensor~", "shape", "type", "role", "fans>", *["spread>"] * with_std, "verdict", "evidence", "reason~")
-    return Table(headers, rows, spare=("type", "reason", "spread", "fans", "role"))
+    std_header = ["std>"] if with_std else []
+    headers = ("tensor~", "shape", "type", "role", "fans>", *std_header, "verdict", "evidence", "reason~")
+    return Table(headers, rows, spare=("type", "reason", "std", "fans", "role"))
 
 
 def totals(tensors: Rows, learned_remaining: int) -> Blocks:

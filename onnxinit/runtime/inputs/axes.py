@@ -123,7 +123,8 @@ class Demands:
         """Yield the axes of the node's first operand whose sizes its stored inputs fix, with those sizes."""
         stored = [(slot, value) for slot, value in enumerate(node.inputs) if value and value.static and value.bulk]
         for slot, value in stored:
-            role, shape = node.facts.role(slot), self._shapes.nominal(value)
+            role = node.facts.role(slot)
+            shape = self._shapes.nominal(value)
             if value in self._shapes.guessed:  # It is cut to fit the input.
                 continue
             seen = layout(node, slot, shape, self._shapes) if role is Role.WEIGHT and slot == 1 else None

@@ -74,7 +74,8 @@ class InputShapeChooser:
             return self._given_sizes[name]
         more = 0
         if match := _SUM.fullmatch(name):
-            name, more = match["name"], int(match["more"])
+            name = match["name"]
+            more = int(match["more"])
         if name in self._given_sizes:
             return self._given_sizes[name] + more
         return self._free_size(value, axis, name, rank, guess) + more

@@ -97,7 +97,6 @@ class ProbeGraph(Flattener):
         info.name = self.name_of(value)
 
     def node(self, node: Node, into: GraphProto) -> None:
-        self.builder.place = node.output.name if node.output else ""
         inputs = [self.read(value) if value else "" for value in node.inputs]
         taps = [tap for value in node.outputs for tap in self._taps.get(value, ())]
         for tap in taps:

@@ -3,6 +3,7 @@
 The statistics are computed inside the graph, so that a run returns a few numbers for each layer and holds no more.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from onnxinit.runtime.limits import open_loops
 from onnxinit.runtime.outputs import Outputs
 from onnxinit.runtime.probe.float32 import Float32Graph
 from onnxinit.runtime.probe.graph import NOT_REACHED, Key, ProbeGraph, Report, Tap
+from onnxinit.runtime.probe.tensor import PREFIX
 from onnxinit.runtime.runner import Attempt, Sessions
 from onnxinit.structure.context import Context
 
@@ -79,6 +81,8 @@ def observe_runs(
     with Sessions(device, threads=fixed_threads()) as sessions:
         sessions.may_never_stop = bool(open_loops(context.graph))
         runner = sessions.runner(Context(replace(context.model.copy(probe.proto), path=None)))
+        if error := runner.load():
+            raise type(error)(probe.with_own_names(str(error))) from error
         provider = runner.session.provider
         device_nodes = runner.session.device_nodes
         for attempt in runner.try_guesses(maker, maker.guesses() if guesses is None else guesses, IMAGENET_SIDE):
@@ -100,6 +104,7 @@ class _Probe:
         graph = ProbeGraph(context, taps) if exact else Float32Graph(context, taps)
         self.proto: ModelProto = graph.build()
         self._fetched = graph.fetched
+        self._replaced = {name: value.name for value, name in graph.renamed.items()}
         self._joined = _join(graph.reports[context.graph.main])
         own = [] if exact else context.graph.main.outputs
         self._own = {value.name: graph.name_of(value) for value in own}
@@ -109,6 +114,10 @@ class _Probe:
     @property
     def has_reports(self) -> bool:
         return bool(self._joined or self._fetched)
+
+    def with_own_names(self, message: str) -> str:
+        """Have a message of the runtime name the model's values, and not what has replaced them."""
+        return re.sub(rf"{PREFIX}\d+", lambda match: self._replaced.get(match[0], match[0]), message)
 
     def read(self, attempt: Attempt) -> Observation:
         results = attempt.outputs

@@ -1,6 +1,5 @@
 """Write ONNX nodes as one writes NumPy: each operation on a `Tensor` adds a node to the probe's graph."""
 
-from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
 from typing import Any
@@ -11,6 +10,7 @@ from onnx import GraphProto, TensorProto, helper, numpy_helper
 
 from onnxinit.graph.stored import Array
 
+PREFIX = "onnxinit:"  # of every new name, before a number. Longer names make the runtime open a probe more slowly.
 AXES_AS_INPUT = 18  # the opset from which ReduceMax and ReduceMean take them so
 _attribute = cache(helper.make_attribute)
 
@@ -21,13 +21,12 @@ class Builder:
     def __init__(self, opset: int) -> None:
         self.opset = opset
         self.graph = GraphProto()  # the main graph or the subgraph that is being written
-        self.place = ""  # what new names start with, so that an error of the runtime says where it is
         self.constants: list[TensorProto] = []  # for the main graph, where every subgraph sees them
         self._numbers = count()
         self._shared: dict[object, str] = {}
 
     def new_name(self) -> str:
-        return f"{self.place}:onnxinit:{next(self._numbers)}"
+        return f"{PREFIX}{next(self._numbers)}"
 
     def constant(self, values: Array) -> str:
         name = self.new_name()
@@ -41,14 +40,18 @@ class Builder:
         return self._shared[values, dtype]
 
 
-@dataclass(frozen=True, slots=True)
 class Tensor:
     """A value in the probe's graph. In arithmetic the other side may be a number or a NumPy array, as float32."""
 
-    name: str
-    builder: Builder
-    data_type: int = TensorProto.FLOAT
-    is_vector: bool = False  # if that is known, which saves a Reshape
+    __slots__ = ("builder", "data_type", "is_vector", "name")
+
+    def __init__(
+        self, name: str, builder: Builder, data_type: int = TensorProto.FLOAT, is_vector: bool = False
+    ) -> None:
+        self.name = name
+        self.builder = builder
+        self.data_type = data_type
+        self.is_vector = is_vector  # if that is known, which saves a Reshape
 
     def op(self, op_type: str, *others: "Operand", **attributes: Any) -> "Tensor":
         """Apply any standard operator, with this tensor as its first input."""
@@ -74,7 +77,7 @@ class Tensor:
         tensors = [self.beside(other) for other in others]
         result = self.op(op_type, *tensors, **attributes)
         is_vector = self.is_vector and all(each.is_vector for each in tensors)
-        return replace(result, is_vector=True) if is_vector else result
+        return result.known_as_vector() if is_vector else result
 
     def __add__(self, other: "Operand") -> "Tensor":
         return self.pointwise("Add", other)
@@ -121,11 +124,16 @@ class Tensor:
         return self.pointwise("Greater", other).cast(TensorProto.FLOAT)
 
     def cast(self, data_type: int) -> "Tensor":
-        return replace(self.pointwise("Cast", to=data_type), data_type=data_type)
+        result = self.pointwise("Cast", to=data_type)
+        return Tensor(result.name, self.builder, data_type, result.is_vector)
 
     def reshape(self, *shape: int) -> "Tensor":
         """As in ONNX, 0 keeps an axis's size. With no sizes, the result is a scalar."""
-        return replace(self.op("Reshape", self._integers(shape)), is_vector=len(shape) == 1)
+        result = self.op("Reshape", self._integers(shape))
+        return result.known_as_vector() if len(shape) == 1 else result
+
+    def known_as_vector(self) -> "Tensor":
+        return Tensor(self.name, self.builder, self.data_type, is_vector=True)
 
     def flatten(self) -> "Tensor":
         return self if self.is_vector else self.reshape(-1)
@@ -136,11 +144,11 @@ class Tensor:
 
     def mean(self) -> "Tensor":
         """Of all its values, as a vector of size 1."""
-        return replace(self.flatten().op("ReduceMean"), is_vector=True)
+        return self.flatten().op("ReduceMean").known_as_vector()
 
     def max(self) -> "Tensor":
         """Of all its values, as a vector of size 1."""
-        return replace(self.flatten().op("ReduceMax"), is_vector=True)
+        return self.flatten().op("ReduceMax").known_as_vector()
 
     def mean_square(self) -> "Tensor":
         flat = self.flatten()
