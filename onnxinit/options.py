@@ -76,6 +76,8 @@ def _check_tolerance(tolerance: float) -> float:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Group:
+    """Options that belong together."""
+
     section: ClassVar[str]  # of the help
 
     @classmethod
@@ -131,6 +133,8 @@ class DrawOptions(Group):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SlopeOptions(Group):
+    """PRelu's slopes, whether the model has them or gets them."""
+
     section = "Slopes"
     slope: float = option(DEFAULT_SLOPE, f"PRelu's slope.  [default: {DEFAULT_SLOPE}]", "A", check=_check_slope)
     prelu: bool = option(False, "Also swap Relu for PRelu.")
@@ -190,6 +194,8 @@ class CheckOptions(Group):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RunOptions(Group):
+    """Where a model runs, and on what."""
+
     section = "Running"
     device: str = option("auto", "auto, cpu, or any installed provider: cuda, tensorrt, webgpu...", "NAME[:N]")
     input_shapes: "InputShapes | None" = option(None, "The shape of a made-up input.", "x:1,3,224,224")
@@ -198,6 +204,8 @@ class RunOptions(Group):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WriteOptions(Group):
+    """How an output is written."""
+
     section = "Output"
     verify: bool = option(True, "Run the result before it is published.  [default: verify]", section="Running")
     dry_run: bool = option(False, "Show the plan, and write nothing.")
@@ -206,6 +214,8 @@ class WriteOptions(Group):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Options:
+    """All the groups. Those that a command lacks have their defaults."""
+
     rule: RuleOptions = field(default_factory=RuleOptions)
     draw: DrawOptions = field(default_factory=DrawOptions)
     slopes: SlopeOptions = field(default_factory=SlopeOptions)

@@ -12,7 +12,7 @@ from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.graph.stored import Stored
 from onnxinit.init.masks import Masked, mask_depth
 from onnxinit.init.plan import Plan
-from onnxinit.init.ranges import Ranges, estimate_ranges, measure_ranges, quantized_activations
+from onnxinit.init.ranges import Ranges, estimate_ranges, quantized_activations
 from onnxinit.init.scales import Scaler, reset_zero_points
 from onnxinit.init.selection import Selection
 from onnxinit.ops.facts import COUNTED, Role
@@ -58,6 +58,8 @@ class Filler:
         self.fill()
         if not quantized_activations(self.plan):
             return
+        from onnxinit.init.measured_ranges import measure_ranges
+
         try:
             self.fill(measure_ranges(self.plan, maker))
             origin = "a run with the fresh weights"

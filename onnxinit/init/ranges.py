@@ -1,19 +1,14 @@
-"""The range that each statically quantized activation needs under the fresh weights."""
+"""Estimate the range that each statically quantized activation needs under the fresh weights, without a run."""
 
 import math
-from functools import partial
 
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value
 from onnxinit.init.plan import Plan
 from onnxinit.ops.facts import Kind, Role, Trait
-from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.probe.graph import Tap, TapPoint
-from onnxinit.runtime.probe.observe import observe
 from onnxinit.structure.inherited import UNIT_PEAK
 from onnxinit.structure.quantization import Quantized, is_one_sided
 
-HEADROOM = 1.25  # over the peak of the probe's one input
 ESTIMATED_PEAK = 5  # times the estimated RMS. Under one normal value in a million is beyond it.
 MIN_RMS = 1e-30  # An estimate stays within float32's range, however deep the net.
 MAX_RMS = 1e30
@@ -25,7 +20,7 @@ def quantized_activations(plan: Plan) -> list[Quantized]:
     return [quantized for quantized in plan.selection.requantized if not quantized.tensor]
 
 
-def _known_bound(plan: Plan, quantized: Quantized) -> float | None:
+def known_bound(plan: Plan, quantized: Quantized) -> float | None:
     """The range that is known without a run: that of an input, or of what a squashing function returns."""
     if quantized.is_input:
         return plan.selection.input_peak(quantized)
@@ -38,7 +33,7 @@ def estimate_ranges(plan: Plan) -> Ranges:
     if not activations:
         return {}
     rms = _estimate_rms(plan, activations)
-    return {each: _known_bound(plan, each) or ESTIMATED_PEAK * rms.get(each.value, 1) for each in activations}
+    return {each: known_bound(plan, each) or ESTIMATED_PEAK * rms.get(each.value, 1) for each in activations}
 
 
 def _estimate_rms(plan: Plan, activations: list[Quantized]) -> dict[Value | None, float]:
@@ -79,23 +74,3 @@ def _combined(node: Node, sizes: list[float]) -> float:
     if node.facts.role(0) is Role.ADDEND:
         return math.hypot(*sizes)
     return math.prod(sizes) if node.has(Trait.MULTIPLIES) else max(sizes)
-
-
-def measure_ranges(plan: Plan, maker: InputMaker) -> Ranges:
-    """Run the filled model in float32. An activation that the run leaves at zero or does not reach is left out."""
-    wanted = [each for each in quantized_activations(plan) if _is_first_output(each) and not _known_bound(plan, each)]
-    taps = [Tap(each.value, partial(_report_peak, each)) for each in wanted]
-    observation = observe(plan.context, taps, maker, maker.guesses_for_fitting(batch=1))
-    peaks = {each: observation.number(each.value) or 0 for each in wanted}
-    return {each: HEADROOM * peak for each, peak in peaks.items() if 0 < peak < math.inf}
-
-
-def _is_first_output(quantized: Quantized) -> bool:
-    """Only a node's first output has real values in a probe."""
-    return quantized.quantizer is not None and quantized.quantizer.output is quantized.value
-
-
-def _report_peak(quantized: Quantized, point: TapPoint) -> None:
-    values = point.output.flatten()
-    sizes = values.relu() if is_one_sided(quantized) else values.abs()
-    point.report(sizes.max())

@@ -11,7 +11,6 @@ from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.init.choice import Choice
 from onnxinit.init.matching import TiedChoice
-from onnxinit.init.plan import Plan
 from onnxinit.init.selection import Selection, Shared
 from onnxinit.options import Options
 from onnxinit.passes.job import Job
@@ -22,7 +21,8 @@ from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.model import Model
 from onnxinit.structure.ties import Tie, Ties
 
-if TYPE_CHECKING:  # A lone file should not pay for importing it.
+if TYPE_CHECKING:  # A lone file should not pay for importing these.
+    from onnxinit.init.plan import Plan
     from onnxinit.storage.folder_output import FolderOutput
 
 
@@ -108,7 +108,7 @@ class Member:
         family = self.family
         return Job(family.load(self.model), family.options, family.choice, family.shared_by(self.name), device)
 
-    def remember(self, plan: Plan) -> None:
+    def remember(self, plan: "Plan") -> None:
         """Have later files repeat the draws of the tensors that they share with this one."""
         if self.name:
             self.family.draws |= plan.by_identity()

@@ -24,8 +24,6 @@ from onnxinit.runtime.runner import Runner
 from onnxinit.storage import recipe
 from onnxinit.storage.load import MAX_FILE_BYTES, ModelLike
 from onnxinit.storage.write import Progress
-from onnxinit.verification.cost import warn_of_changed_cost
-from onnxinit.verification.health import require_no_overflow, warn_of_useless_outputs
 from onnxinit.verification.run import Run, verify_output
 
 if TYPE_CHECKING:  # What an option needs is imported when it is given.
@@ -181,6 +179,9 @@ def _record_recipe(job: Job, plan: Plan) -> None:
 
 
 def _check(job: Job, subject: Runner, source: Runner) -> Run:
+    from onnxinit.verification.cost import warn_of_changed_cost
+    from onnxinit.verification.health import require_no_overflow, warn_of_useless_outputs
+
     is_stand_in = job.options.draw.like_source
     run = verify_output(subject, source, job.user_inputs)
     require_no_overflow(run, unless_source_overflows=is_stand_in)

@@ -21,7 +21,6 @@ from onnxinit.structure.context import Context
 from onnxinit.verdicts.findings import Analysis
 from onnxinit.verification.compare import largest_change
 from onnxinit.verification.health import require_no_overflow, warn_of_useless_outputs
-from onnxinit.verification.latency import time_against
 from onnxinit.verification.run import SKIPPED, Run, verify_run
 from onnxinit.verification.tolerance import Side, require_close, run_on_more_inputs, take_worst_input
 
@@ -145,6 +144,8 @@ def _compare_with_cpu(run: Run) -> None:
 
 
 def _time(run: Run, source: Context, device: Device) -> Timing | None:
+    from onnxinit.verification.latency import time_against
+
     if not run.outputs:
         return None
     try:
