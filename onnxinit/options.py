@@ -25,6 +25,7 @@ class Description(NamedTuple):
     metavar: str | None
     section: str | None  # of the help, if that is not its group's
     check: Callable[[Any], Any] | None  # raises for a bad value and returns a good one. None is not checked.
+    sets_biases: bool  # of layers, which then must not share a tensor with a norm or a constant
 
 
 def option(
@@ -33,9 +34,10 @@ def option(
     metavar: str | None = None,
     section: str | None = None,
     check: Callable[[Any], Any] | None = None,
+    sets_biases: bool = False,
 ) -> Any:
     """Declare a field. Its flag follows from its name, and the values that the flag takes from its type."""
-    return field(default=default, metadata={"description": Description(help, metavar, section, check)})
+    return field(default=default, metadata={"description": Description(help, metavar, section, check, sets_biases)})
 
 
 def flag_of(name: str) -> str:
@@ -126,9 +128,19 @@ class DrawOptions(Group):
         False, "Give each layer its source's statistics, channel by channel. It discloses those.", section="Stand-ins"
     )
     forget_bias: float | None = option(
-        None, "Set the bias of each LSTM's forget gates.", "X", section="Retraining", check=_check_forget_bias
+        None,
+        "Set the bias of each LSTM's forget gates.",
+        "X",
+        section="Retraining",
+        check=_check_forget_bias,
+        sets_biases=True,
     )
     seed: int = option(0, "The same seed gives the same file.  [default: 0]", "N", check=int)
+
+    @property
+    def sets_biases(self) -> bool:
+        given = self.given()
+        return any(each.metadata["description"].sets_biases for each in fields(self) if each.name in given)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from onnxinit.graph.nodes import Node, Value, origin, readers
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Node, Value, origin
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
 from onnxinit.structure.degrees import parts_of
@@ -75,9 +76,14 @@ def _find_bias(node: Node, output: Value) -> tuple[Node | None, Stored | None]:
     for slot, value in enumerate(node.inputs):
         if value and node.facts.role(slot) is Role.BIAS:
             return node, origin(value)
-    after = [reader for reader, _ in readers(output)]
-    if len(after) == 1 and after[0].has(Trait.ADDS) and after[0].scope is node.scope:
-        for stored in map(origin, after[0].inputs):
+    after = (reader for reader, _ in walks.only_readers(output) if not _only_requantizes(reader))
+    add = next(after, None)
+    if add and add.has(Trait.ADDS) and add.scope is node.scope:
+        for stored in map(origin, add.operands()):
             if stored and stored.is_vector:
-                return after[0], stored
+                return add, stored
     return None, None
+
+
+def _only_requantizes(node: Node) -> bool:
+    return node.has(Trait.QUANTIZES, Trait.DEQUANTIZES)

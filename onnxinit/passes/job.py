@@ -62,7 +62,8 @@ class Job:
     def analysis(self) -> Analysis:
         """The verdict on each stored value."""
         if self._analysis is None:
-            self._analysis = Analysis(self.context, self.history.statements(self.choice, self.new_tensors))
+            statements = self.history.statements(self.choice, self.new_tensors)
+            self._analysis = Analysis(self.context, statements, biases_apart=self.options.draw.sets_biases)
         return self._analysis
 
     @property

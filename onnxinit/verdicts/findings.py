@@ -66,7 +66,9 @@ class Finding:
 class Analysis:
     """The findings on everything that a model stores, in the file's order."""
 
-    def __init__(self, context: Context, statements: Statements | None = None) -> None:
+    def __init__(self, context: Context, statements: Statements | None = None, biases_apart: bool = False) -> None:
+        """With `biases_apart`, a layer's bias gets a finding of its own where an exporter merged it with other zeros."""
+        self._biases_apart = biases_apart
         self.context = context
         self.graph = context.graph
         self.shapes = context.shapes
@@ -141,8 +143,13 @@ class Analysis:
             verdicts = [doubted if each.evidence == "values" else each for each in verdicts]
         any_fixed = not all(verdict.learned for verdict in verdicts)
         for verdict, use in sorted(zip(verdicts, uses, strict=True), key=lambda pair: _rank(pair[0])):
-            needless = any_fixed and constant is not None and self._neutral(stored, verdict, use) == constant
-            key = "fixed" if needless else _outcome(verdict, use, constant is not None, groups)
+            key: object
+            if self._biases_apart and constant is not None and (layer := _layer_of_bias(verdict, use)):
+                key = (Role.BIAS, layer.op)
+            elif any_fixed and constant is not None and self._neutral(stored, verdict, use) == constant:
+                key = "fixed"  # Resetting it would change nothing.
+            else:
+                key = _outcome(verdict, use, constant is not None, groups)
             groups.setdefault(key, Finding(stored, verdict, [])).uses.append(use)
         return _separate(list(groups.values()))
 
@@ -192,6 +199,16 @@ class Analysis:
         if value and value != 1 and math.frexp(value)[0] == 0.5:  # Some tools round any scale to a power of two.
             return False
         return scale.size <= FEW and self._policy.constancy.is_round(scale, ALONE)
+
+
+def _layer_of_bias(verdict: Verdict, use: Use) -> Node | None:
+    node = use.end.node
+    if not node or not verdict.learned or verdict.role is not Role.BIAS:
+        return None
+    if node.facts.kind is Kind.LAYER:
+        return node
+    before = next(walks.upstream(node), None) if node.facts.kind is Kind.POINTWISE else None
+    return before if before and walks.has_weight(before) else None
 
 
 def _rank(verdict: Verdict) -> tuple[bool, int]:
