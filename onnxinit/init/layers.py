@@ -1,11 +1,10 @@
 """The layers of a model, each with its learned weights and its bias."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from onnxinit.graph import walks
-from onnxinit.graph.nodes import Node, Value, origin
-from onnxinit.graph.stored import Stored
+from onnxinit.graph.nodes import Graph, Node, Value
 from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
+from onnxinit.structure.biases import find_bias
 from onnxinit.structure.degrees import parts_of
 from onnxinit.verdicts.findings import Analysis, Finding
 
@@ -20,7 +19,7 @@ class Layer:
     output: Value  # in real values, so for an integer product it comes after the scale
     weights: tuple[Finding, ...]  # the learned tensors that its weight is made of. Most layers have one.
     bias: Finding | None = None  # never a norm's running mean, though that has the same role
-    bias_node: Node | None = None  # that adds the bias: the node itself, or an Add right after it
+    bias_node: Node | None = None  # that adds the bias: the node itself, or an Add after it
     weight_inputs: tuple[Value, ...] = ()  # the inputs that those tensors become
     # What `scalable_layers` adds:
     degree: float = 1  # The output grows with this power of the weights.
@@ -42,21 +41,35 @@ class Layer:
 def find_layers(analysis: Analysis) -> list[Layer]:
     """Each convolution, matrix product, lookup and recurrent or fused layer with a learned weight, in graph order."""
     learned = {each.stored: each for each in analysis.learned if each.verdict.role is not Role.CODING}
-    from_inputs = set(analysis.graph.inputs)
+    from_inputs = _reached_by_inputs(analysis.graph)
     layers = []
     for node in analysis.graph.nodes:
-        from_inputs.update(value for bodies in node.bodies.values() for body in bodies for value in body.inputs)
-        if node.bodies or any(value in from_inputs and not value.static for value in node.inputs if value):
-            from_inputs.update(filter(None, node.outputs))
         if node.facts.kind is not Kind.LAYER or not node.output or node.output.static:
             continue
         inputs = _weight_inputs(node, from_inputs)
         weights = tuple(learned[part] for value in inputs for part in parts_of(value) if part in learned)
         if weights:
-            output = analysis.quantization.layer_output(node) or node.output
-            bias_node, bias = _find_bias(node, output)
-            layers.append(Layer(node, output, weights, analysis.finding(bias) if bias else None, bias_node, inputs))
+            layers.append(_layer(analysis, node, node.output, weights, inputs))
     return layers
+
+
+def _reached_by_inputs(graph: Graph) -> set[Value]:
+    reached = set(graph.inputs)
+    for node in graph.nodes:
+        reached.update(value for bodies in node.bodies.values() for body in bodies for value in body.inputs)
+        if node.bodies or any(value in reached and not value.static for value in node.inputs if value):
+            reached.update(filter(None, node.outputs))
+    return reached
+
+
+def _layer(
+    analysis: Analysis, node: Node, output: Value, weights: tuple[Finding, ...], inputs: tuple[Value, ...]
+) -> Layer:
+    layer = Layer(node, analysis.quantization.layer_output(node) or output, weights, weight_inputs=inputs)
+    bias = find_bias(node, analysis.quantization)
+    if not bias:
+        return layer
+    return replace(layer, bias_node=bias.node, bias=analysis.finding(bias.stored) if bias.stored else None)
 
 
 def _weight_inputs(node: Node, from_inputs: set[Value]) -> tuple[Value, ...]:
@@ -69,21 +82,3 @@ def _weight_inputs(node: Node, from_inputs: set[Value]) -> tuple[Value, ...]:
                 weights.append(value)
     projecting = [value for value in map(node.input, node.facts.projects) if value and value in weights]
     return tuple(projecting or weights[-1:])
-
-
-def _find_bias(node: Node, output: Value) -> tuple[Node | None, Stored | None]:
-    """Return the node that adds a layer's bias, and that tensor unless the graph computes it."""
-    for slot, value in enumerate(node.inputs):
-        if value and node.facts.role(slot) is Role.BIAS:
-            return node, origin(value)
-    after = (reader for reader, _ in walks.only_readers(output) if not _only_requantizes(reader))
-    add = next(after, None)
-    if add and add.has(Trait.ADDS) and add.scope is node.scope:
-        for stored in map(origin, add.operands()):
-            if stored and stored.is_vector:
-                return add, stored
-    return None, None
-
-
-def _only_requantizes(node: Node) -> bool:
-    return node.has(Trait.QUANTIZES, Trait.DEQUANTIZES)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph, Node, Scope, origin
+from onnxinit.graph.stored import Stored
 from onnxinit.init.layers import SECOND_AXIS, Layer
 from onnxinit.init.plan import Plan
 from onnxinit.init.scalable import scalable_layers
@@ -19,7 +20,7 @@ from onnxinit.verdicts.uses import Use
 
 def adjustable_layers(plan: Plan) -> list[Layer]:
     analysis = plan.selection.analysis
-    free = {each.stored: each for each in plan.draws if each not in plan.repeated and each.stored.sparse_shape is None}
+    free = _free_tensors(plan)
     uses = {(each, use.end.node): use for each in free.values() for use in reversed(each.uses)}
     scalable = {layer.node: layer for layer in scalable_layers(plan) if not layer.obstacle}
     looped = _looped_scopes(analysis.graph)
@@ -54,6 +55,11 @@ def shifted_later(layers: list[Layer]) -> set[Node]:
         if not shifting[following].weights or following.has(Trait.CHANNELS_FIRST):
             found.add(layer.node)
     return found
+
+
+def _free_tensors(plan: Plan) -> dict[Stored, Finding]:
+    """Those that can be given a gain or a shift for each channel."""
+    return {each.stored: each for each in plan.draws if each not in plan.repeated and each.stored.sparse_shape is None}
 
 
 def _looped_scopes(graph: Graph) -> set[Scope]:

@@ -1,6 +1,7 @@
 """Put a BatchNormalization back after each convolution that an exporter folded one into."""
 
 import re
+from dataclasses import replace
 
 from onnx import helper
 
@@ -40,7 +41,7 @@ class _Convolutions:
 
     def __init__(self, job: Job) -> None:
         layers = find_layers(job.analysis)
-        self.layers = [each for each in layers if _is_convolution(each.node)]
+        self.layers = [_with_adjacent_bias(each) for each in layers if _is_convolution(each.node)]
         self._context = job.context
         self._chosen = {finding.stored for finding in job.selection.chosen}
         self._last = set(walks.last_of(job.context.graph.nodes, {each.node for each in layers}))
@@ -76,6 +77,13 @@ class _Convolutions:
 
 def _is_convolution(node: Node) -> bool:
     return node.facts.layout in ("conv", "deconv") and not node.facts.domain
+
+
+def _with_adjacent_bias(layer: Layer) -> Layer:
+    """After a Reshape or a Transpose the channels are elsewhere, so no norm was folded into a bias there."""
+    if layer.bias_node is None or layer.bias_node is layer.node or layer.output in layer.bias_node.inputs:
+        return layer
+    return replace(layer, bias=None, bias_node=None)
 
 
 def _end(layer: Layer) -> Node:

@@ -11,6 +11,7 @@ from onnxinit.graph.nodes import Holding, Node
 from onnxinit.graph.shapes import permutation
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
+from onnxinit.structure.biases import find_bias
 from onnxinit.structure.context import Context
 from onnxinit.structure.layouts import Layout, layout
 from onnxinit.structure.quantization import Quantized, is_one_sided
@@ -67,12 +68,12 @@ class Analysis:
     """The findings on everything that a model stores, in the file's order."""
 
     def __init__(self, context: Context, statements: Statements | None = None, biases_apart: bool = False) -> None:
-        """With `biases_apart`, a layer's bias gets a finding of its own where an exporter merged it with other zeros."""
-        self._biases_apart = biases_apart
+        """With `biases_apart`, a layer's bias gets its own finding where an exporter merged it with other zeros."""
         self.context = context
         self.graph = context.graph
         self.shapes = context.shapes
         self.quantization = context.quantization
+        self._layer_by_bias = self._find_biases() if biases_apart else {}
         self.uses = find_uses(self.graph, self.shapes, self.quantization)
         self._policy, self._statements = Policy(self.graph, self.shapes, self.quantization), statements
         self._found: dict[Stored, list[Finding]] = {}
@@ -121,6 +122,11 @@ class Analysis:
         edges = ((use.end.node, use.end.slot) for use in finding.uses if use.end.node)
         return list(dict.fromkeys(quantized for edge in edges for quantized in self.quantization.of_edge.get(edge, ())))
 
+    def _find_biases(self) -> dict[Node | None, Node]:
+        """Each layer, by the node that adds its bias."""
+        layers = filter(walks.has_weight, self.graph.nodes)
+        return {bias.node: layer for layer in layers if (bias := find_bias(layer, self.quantization))}
+
     def _uses_of(self, holding: Holding) -> list[Use]:
         uses = [use for value in holding.values for use in self.uses[value]]
         for node, name in holding.attribute_of:
@@ -144,7 +150,8 @@ class Analysis:
         any_fixed = not all(verdict.learned for verdict in verdicts)
         for verdict, use in sorted(zip(verdicts, uses, strict=True), key=lambda pair: _rank(pair[0])):
             key: object
-            if self._biases_apart and constant is not None and (layer := _layer_of_bias(verdict, use)):
+            layer = self._layer_by_bias.get(use.end.node) if verdict.learned and verdict.role is Role.BIAS else None
+            if layer and constant is not None:
                 key = (Role.BIAS, layer.op)
             elif any_fixed and constant is not None and self._neutral(stored, verdict, use) == constant:
                 key = "fixed"  # Resetting it would change nothing.
@@ -199,16 +206,6 @@ class Analysis:
         if value and value != 1 and math.frexp(value)[0] == 0.5:  # Some tools round any scale to a power of two.
             return False
         return scale.size <= FEW and self._policy.constancy.is_round(scale, ALONE)
-
-
-def _layer_of_bias(verdict: Verdict, use: Use) -> Node | None:
-    node = use.end.node
-    if not node or not verdict.learned or verdict.role is not Role.BIAS:
-        return None
-    if node.facts.kind is Kind.LAYER:
-        return node
-    before = next(walks.upstream(node), None) if node.facts.kind is Kind.POINTWISE else None
-    return before if before and walks.has_weight(before) else None
 
 
 def _rank(verdict: Verdict) -> tuple[bool, int]:

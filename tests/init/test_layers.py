@@ -24,6 +24,7 @@ def biases(model):
     [
         ("y = Gemm(x, w, b)", "b"),
         ("m = MatMul(x, w)  y = Add(b, m)", "b"),
+        ("m = MatMul(x, w)  f = Flatten(m)  y = Add(f, b)", "b"),
         ("m = MatMul(x, w)  y = BatchNormalization(m, b, b, b, b)", None),
         ("m = MatMul(x, w)  r = Relu(m)  y = Add(r, b)", None),
     ],
@@ -56,3 +57,11 @@ def test_a_bias_that_an_exporter_merged_with_other_zeros_is_split_off_only_to_be
     opened = onnxinit.reinit(model, forget_bias=1).model
     lstm, norm = opened.graph.node
     assert (arrays(opened)[lstm.input[3]].sum(), arrays(opened)[norm.input[2]].any()) == (4, False)
+
+
+def test_no_norm_goes_after_a_bias_whose_channels_have_moved():
+    text = """(float[2,4,8,8] x) => (float[2,6,6,16] y) {
+        c = Conv(x, w)  t = Transpose<perm=[0,2,3,1]>(c)  a = Add(t, b)  y = Relu(a) }"""
+    model = build(text, w=(16, 4, 3, 3), b=(16,))
+    assert biases(model) == ["b"]
+    assert [each.restored for each in onnxinit.reinit(model, batchnorm=True).batchnorms] == [False]
