@@ -27,6 +27,9 @@ MANY_RUNS = 200  # enough to rule out luck at the loose fit
 MIN_SHARE = 0.3  # of the runs. The rest may be corners, or waves too fast for their axis.
 MIN_SAVED_BYTES = 10  # Compressing noise saves a few by chance.
 SMALL = 64  # values, too few to show an order
+RECURRENCE_TERMS = 8  # A windowed wave is three sinusoids, which take six terms, and an offset takes one.
+MIN_RECURRING_VALUES = 3 * RECURRENCE_TERMS  # so that there are twice as many equations as terms
+RECURRENCE_FIT = 100 * SINGLE_EPS  # Noise misses by a tenth or so.
 
 
 def is_noise_at_a_glance(run: list[float], width: int) -> bool:
@@ -68,7 +71,7 @@ def is_noise(values: Array, precision: Precision) -> bool:
 
 
 def hints_at_formula(values: Array, precision: Precision) -> bool:
-    """Whether it is mirrored or tiled, or many values are round or recur in a type too fine for chance."""
+    """Whether it is mirrored, tiled or a recurrence, or many values are round or recur too often for chance."""
     sizes = abs(without_broadcast(values)).astype(np.float64).ravel()
     sizes = sizes[sizes != 0]
     levels = distinct(sizes)
@@ -78,7 +81,23 @@ def hints_at_formula(values: Array, precision: Precision) -> bool:
     table = without_broadcast(values)
     is_square = table.ndim == 2 and len(table) == table.shape[1]
     mirrors = np.array_equal(table, np.flip(table)) or (is_square and np.array_equal(table, table.T))
-    return bool(recur or are_round or (len(levels) > 2 and (mirrors or table.size < values.size)))
+    is_repeated = len(levels) > 2 and (mirrors or table.size < values.size)
+    return bool(recur or are_round or is_repeated or _follows_a_recurrence(values))
+
+
+def _follows_a_recurrence(values: Array) -> bool:
+    """Whether each value of a row is one fixed sum of the few before it, between any zeros that pad the row.
+
+    That holds for every sum of a few sinusoids, exponentials and powers: for any part of a window, and for a wave under
+    one. The shifted copies of such a row are linearly dependent.
+    """
+    rows = values.reshape(-1, next((size for size in reversed(values.shape) if size > 1), 1))
+    row = np.trim_zeros(rows[len(rows) // 2]).astype(np.float64)
+    if len(row) < MIN_RECURRING_VALUES or len(distinct(row)) <= FEW or not np.isfinite(row).all():
+        return False
+    shifted = np.lib.stride_tricks.sliding_window_view(row - row.mean(), RECURRENCE_TERMS)
+    singular = np.linalg.svd(shifted / np.linalg.norm(shifted, axis=0), compute_uv=False)
+    return bool(singular[-1] < RECURRENCE_FIT * singular[0])
 
 
 def _size_once(table: Array, levels: int) -> int:

@@ -88,7 +88,13 @@ class Draw:
         return np.arange(start, start + count)
 
     def _repeated(self, start: int, count: int) -> Floats:
-        return Along(self._sample("period", self.period)).over(start, count)
+        return Along(self._period_block()).over(start, count)
+
+    def _period_block(self) -> Floats:
+        """It is centred. Every long row holds it many times, so all rows would share any sum that it has."""
+        block = self._sample("period", self.period)
+        block -= np.float32(block.mean(dtype=np.float64) - self.mean)
+        return block
 
     def block_values(self, size: int) -> int:
         """The length of every block but the last."""
@@ -140,7 +146,7 @@ class _Transposable(Draw):
         return places % self.shape[0] * self.shape[1] + places // self.shape[0] if self.transposed else places
 
     def _repeated(self, start: int, count: int) -> Floats:
-        return self._sample("period", self.period)[self._places(start, count) % self.period]
+        return self._period_block()[self._places(start, count) % self.period]
 
 
 @dataclass(frozen=True, eq=False)

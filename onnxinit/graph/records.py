@@ -48,7 +48,7 @@ class Provenance(Enum):
 def find_provenance(graph: Graph) -> dict[Stored, Provenance]:
     """Return the provenance of each value that has a record. A record that takes most weights for code is void."""
     proto = graph.model.proto
-    signature = next((entry.value for entry in proto.graph.metadata_props if entry.key == SIGNATURE), None)
+    signature = signature_of(graph)
     is_pytorch = proto.producer_name == "pytorch"
     tensors = [holding for holding in graph.holdings if holding.values]
     found = _dynamo(proto, str(signature), tensors) if signature else {}
@@ -65,6 +65,11 @@ def find_provenance(graph: Graph) -> dict[Stored, Provenance]:
         if owners and all(not node.proto.domain and node.facts.kind is not Kind.LAYER for node, _ in owners):
             found[stored] = Provenance.CODE
     return found
+
+
+def signature_of(graph: Graph) -> str | None:
+    """Only the dynamo exporter writes one."""
+    return next((entry.value for entry in graph.model.proto.graph.metadata_props if entry.key == SIGNATURE), None)
 
 
 def is_module_state(stored: Stored, provenance: Provenance | None) -> bool:

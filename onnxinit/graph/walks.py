@@ -106,6 +106,17 @@ def on_input(node: Node) -> bool:
     return is_affine(first) and len(given) == 1 and maker(given[0]) is None
 
 
+def normalizes_input(node: Node) -> bool:
+    """Whether it scales, shifts or norms a graph input, with at most other scales and shifts before it."""
+    if node.facts.kind is not Kind.NORM:
+        return on_input(node)
+    given = activations(node)
+    if len(given) != 1:
+        return False
+    before = maker(given[0])
+    return before is None or on_input(before)
+
+
 def affine_partner(node: Node) -> Stored | None:
     """Return the stored shift that follows this scale, or the stored scale that comes before this shift."""
     is_scale = node.facts.role(0) is Role.FACTOR

@@ -6,6 +6,7 @@ as an LSTM, gets the one that gives its first product RMS 1, from its input.
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -39,11 +40,11 @@ class _Measured(NamedTuple):
 def calibrate(filler: Filler, maker: InputMaker, jitter: float) -> tuple[LayerGain, ...]:
     """Scale the plan's draws. If the run is not finite with zero biases, the jitter comes first."""
     plan = filler.plan
-    layers = scalable_layers(plan)
+    layers = _layers_to_scale(plan)
     measured = _measure(filler, layers, maker)
     if not measured.is_finite:
         add_jitter(plan, jitter or RESCUING_JITTER)
-        layers = scalable_layers(plan)
+        layers = _layers_to_scale(plan)
         measured = _measure(filler, layers, maker)
         if not jitter:
             plan.notes.append(f"With zero biases the run is not finite, so they have a jitter of {RESCUING_JITTER}.")
@@ -52,6 +53,21 @@ def calibrate(filler: Filler, maker: InputMaker, jitter: float) -> tuple[LayerGa
     if lowered:
         plan.notes.append(f"Layers ahead of an exponential have the RMS {EXPONENT_RMS}: {some(lowered)}.")
     return gains
+
+
+def _layers_to_scale(plan: Plan) -> list[Layer]:
+    """A table that is also an output layer keeps the rule's scale. At RMS 1, its logits would be far too sure."""
+    layers = scalable_layers(plan)
+    tables: set[str] = set()
+    products: set[str] = set()
+    for layer in layers:
+        identities = tables if layer.node.facts.layout == "table" else products
+        identities.update(map(plan.identity, layer.weights))
+    tied = tables & products
+    for position, layer in enumerate(layers):
+        if not tied.isdisjoint(map(plan.identity, layer.weights)):
+            layers[position] = replace(layer, obstacle="its weight is both an embedding and an output layer")
+    return layers
 
 
 def _measure(filler: Filler, layers: list[Layer], maker: InputMaker) -> _Measured:

@@ -16,11 +16,12 @@ from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node
 from onnxinit.graph.stored import Stored
 from onnxinit.init.layers import Layer, find_layers
-from onnxinit.init.selection import Selection
+from onnxinit.init.selection import TIED_ROLES, Selection
 from onnxinit.ops.facts import COUNTED, DRAWN, Role, Trait
 from onnxinit.options import Options
 from onnxinit.structure.context import Context
 from onnxinit.structure.inherited import Inherited
+from onnxinit.structure.ties import matrix_shape
 from onnxinit.structure.unscaled import Unscaled
 from onnxinit.verdicts.findings import NEUTRAL, Finding
 
@@ -132,11 +133,11 @@ def make_plan(selection: Selection, options: Options, earlier: Mapping[str, Draw
 
 
 def _draw_of_identity(plan: Plan, finding: Finding, first: Finding, has_transposed_copy: bool) -> Draw:
-    if first.verdict.role not in DRAWN or finding.verdict.role not in DRAWN:
+    if first.verdict.role not in TIED_ROLES or finding.verdict.role not in TIED_ROLES:
         first = finding
     draw = _draw(plan, first)
     if has_transposed_copy:
-        draw = draw.transposable(first.stored.shape)
+        draw = draw.transposable(matrix_shape(first.stored) or first.stored.shape)
     if plan.selection.identities.of(first.stored).transposed:
         draw = draw.transpose()
     if first.stored is not finding.stored:
@@ -150,6 +151,8 @@ def _draw(plan: Plan, finding: Finding) -> Draw:
     inherited = plan.selection.inherited_by(finding.stored)
     if finding.stored.dtype.kind == "b" and role is not Role.FACTOR:  # True where it is positive
         return Draw(0, 1, "uniform", key)
+    if role in (Role.WEIGHT, Role.BIAS) and any(map(_must_be_positive, finding.layers)):
+        return _positive(plan, finding)
     if role in DRAWN:
         return _with_zeros(_weight(plan, finding), finding.stored, inherited)
     if role is Role.DATA and inherited.positive:  # perhaps a scale, or a variance
@@ -159,6 +162,26 @@ def _draw(plan: Plan, finding: Finding) -> Draw:
     if role in NEUTRAL:
         return Draw(NEUTRAL[role])
     return Draw(plan.slope * _slope_sign(finding))
+
+
+def _must_be_positive(layer: Node) -> bool:
+    """Whether a root or a logarithm reads a layer's output, as in divisive normalization or a log-mel filter bank."""
+
+    def passes(node: Node) -> bool:
+        return walks.moves(node) or (node.has(Trait.ADDS) and len(walks.activations(node)) == 1)
+
+    if not walks.has_weight(layer) or not layer.facts.linear:
+        return False
+    return any(node.has(Trait.NEEDS_POSITIVE) for node in walks.downstream(layer.output, passes))
+
+
+def _positive(plan: Plan, finding: Finding) -> Draw:
+    """The weights average the inputs, and the bias keeps the result off zero. Both signs would give NaN."""
+    plan.reasons[finding] = "positive, since a root or a logarithm follows"
+    if not finding.verdict.layout:
+        return Draw(mean=1)
+    mean = 1 / finding.verdict.layout.fans.connected_in
+    return Draw(mean, mean / 2, "uniform", plan.key(finding))  # from 0.13 to 1.87 times the mean
 
 
 def _with_zeros(draw: Draw, stored: Stored, inherited: Inherited) -> Draw:

@@ -17,6 +17,9 @@ from onnxinit.structure.quantization import Quantized
 from onnxinit.structure.ties import Identities, Tie, find_ties
 from onnxinit.verdicts.findings import Analysis, Finding
 
+# The roles that are drawn at random. Copies take the draw of the one whose role comes first.
+TIED_ROLES = (Role.EMBEDDING, Role.WEIGHT, Role.DATA)
+
 
 @dataclass
 class Shared:
@@ -72,7 +75,9 @@ class Selection:
         if not refused:
             return
         first = refused[0]
-        if not first.stored.absent:
+        if not first.stored.absent and self.chosen.issubset(refused):
+            way_out = "Nothing else is learned or chosen, so this model cannot be given fresh values."
+        elif not first.stored.absent:
             way_out = f"To leave it as trained, pass --keep {first.stored.name!r}."
         elif first.verdict.learned:
             way_out = "Choose all of a weightless model."
@@ -147,9 +152,9 @@ def select(
 
 def _identities(analysis: Analysis, history: History, shared: Shared) -> Identities:
     """A file that was stripped with the others knows its ties already."""
-    tables = [each.stored for each in analysis.learned if each.verdict.role is Role.EMBEDDING]
-    weights = [each.stored for each in analysis.learned if each.verdict.role is Role.WEIGHT]
-    ties = find_ties(tables, weights)
+    learned = analysis.learned
+    tables = [each.stored for role in TIED_ROLES for each in learned if each.verdict.role is role]
+    ties = find_ties(dict.fromkeys(tables))
     ties |= {key: Tie(*tie) for key, tie in history.stripped.get("ties", {}).items()}
     if prefix := history.stripped.get("prefix"):
         return Identities(ties, prefix)

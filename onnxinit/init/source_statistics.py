@@ -1,6 +1,5 @@
 """All that `--like-source` takes from the source: rounded means and standard deviations, and shares of zeros."""
 
-import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -8,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxinit.errors import CannotRunError, OnnxInitError
-from onnxinit.graph.nodes import origin
+from onnxinit.graph import walks
+from onnxinit.graph.nodes import Node, origin
 from onnxinit.graph.stored import Array
 from onnxinit.init.channel_statistics import arranged, broadcastable, channel_mean_squares, channel_means
 from onnxinit.init.layers import Layer
@@ -28,6 +28,8 @@ STD_BITS = 3  # significant ones
 MEAN_STEPS = 8  # A mean is rounded to this part of its standard deviation,
 MEAN_BITS = 6  # and has so many significant bits at most.
 MIN_SAMPLES = 16  # of a channel. With fewer, its mean would be the source's answer, so the channels are pooled.
+MIN_WEIGHTS = 4  # behind each pair of statistics. A mean and a deviation are all but the line y = w x + b.
+EXPONENT_BITS = 8  # of a float32. A rounded number is told by those, its sign, and its significant bits but the first.
 MIN_ZERO_SHARE = 0.05  # Fewer zeros are rounding, and no pruning.
 MIN_PRUNED_BITS = 8  # A narrower type has many zeros from rounding alone.
 _SIGNED = {Role.VARIANCE, Role.DECAY, Role.STEP, Role.FLOOR, Role.CEILING}  # Noise could change their meaning.
@@ -55,7 +57,8 @@ class SourceStatistics:
     problem: str | None = None  # why it did not run
     measured_on: MeasuredOn = "tensors"
     _protos: list[object] = field(default_factory=list)  # An id holds only while its object lives.
-    _disclosed: list[Array] = field(default_factory=list)
+    _numbers: int = 0
+    _bits: int = 0
 
     def take(self, exact: Moments, with_mean: bool = True, with_std: bool = True) -> Moments:
         """Round and count them. What is not taken is zero."""
@@ -65,24 +68,26 @@ class SourceStatistics:
         stepped = _rounded(np.rint(exact.mean / step) * step, MEAN_BITS)
         mean = np.where(std > 0, stepped, _rounded(exact.mean, STD_BITS)) + 0.0  # so that -0.0 tells no sign
         if with_mean:
-            self._disclosed.append(mean)
+            self._count(mean.size, MEAN_BITS + EXPONENT_BITS)
         if with_std:
-            self._disclosed.append(std)
+            self._count(std.size, STD_BITS - 1 + EXPONENT_BITS)
         return Moments(mean if with_mean else np.zeros_like(mean), std if with_std else np.zeros_like(std))
 
     def take_share(self, exact: float) -> float:
         share = _rounded(np.array([exact]), MEAN_BITS)
-        self._disclosed.append(share)
+        self._count(1, MEAN_BITS - 1 + EXPONENT_BITS)
         return float(share[0])
+
+    def _count(self, numbers: int, bits_each: int) -> None:
+        self._numbers += numbers
+        self._bits += numbers * bits_each
 
     def remember(self, finding: Finding, statistics: TensorStatistics) -> None:
         self._protos.append(finding.stored.proto)
         self.of_tensors[id(finding.stored.proto)] = statistics
 
     def disclosure(self) -> Disclosure:
-        numbers = np.concatenate([np.zeros(0), *self._disclosed])
-        bits_each = math.ceil(math.log2(max(len(np.unique(numbers)), 2)))
-        return Disclosure(len(numbers), len(numbers) * bits_each, len(self.of_outputs), self.measured_on)
+        return Disclosure(self._numbers, self._bits, len(self.of_outputs), self.measured_on)
 
 
 def measure_source(plan: Plan, maker: InputMaker) -> SourceStatistics:
@@ -92,11 +97,31 @@ def measure_source(plan: Plan, maker: InputMaker) -> SourceStatistics:
     statistics = SourceStatistics()
     layers = adjustable_layers(plan)
     try:
-        _measure_outputs(plan, layers, maker, statistics)
+        _measure_outputs(plan, [layer for layer in layers if not _is_tiny(layer)], maker, statistics)
     except CannotRunError as error:
         statistics.problem = str(error)
-    _measure_tensors(plan, [layer for layer in layers if layer.output.name in statistics.of_outputs], statistics)
+    decided = [layer for layer in layers if layer.output.name in statistics.of_outputs or _is_tiny(layer)]
+    _measure_tensors(plan, decided, statistics)
     return statistics
+
+
+def _is_tiny(layer: Layer) -> bool:
+    """Whether even its pooled statistics would be the layer, or the training data's. Nothing is taken of it."""
+    if layer.node.facts.kind is Kind.LAYER:
+        return _has_tiny_weight(layer.node)
+    return layer.channels < MIN_WEIGHTS and walks.normalizes_input(layer.node)
+
+
+def _has_tiny_weight(node: Node) -> bool:
+    sizes = [value.bulk for slot, value in enumerate(node.inputs) if value and node.facts.role(slot) in DRAWN]
+    return 0 < sum(sizes) < MIN_WEIGHTS
+
+
+def _would_show_through(layer: Layer) -> bool:
+    """Whether each channel's statistics would be its weights, or those of one feature of the training data."""
+    if layer.node.facts.kind is Kind.LAYER:
+        return layer.weights[0].stored.size < MIN_WEIGHTS * layer.channels
+    return walks.normalizes_input(layer.node)
 
 
 def _measure_outputs(plan: Plan, layers: list[Layer], maker: InputMaker, statistics: SourceStatistics) -> None:
@@ -111,7 +136,8 @@ def _measure_outputs(plan: Plan, layers: list[Layer], maker: InputMaker, statist
         if mean is None or variance is None or not np.isfinite([mean, variance]).all():
             continue
         moments = Moments(mean.astype(np.float64), np.sqrt(variance.astype(np.float64)))
-        if (observation.number(layer.output, "count") or 0) < MIN_SAMPLES * layer.channels:
+        has_few_samples = (observation.number(layer.output, "count") or 0) < MIN_SAMPLES * layer.channels
+        if has_few_samples or _would_show_through(layer):
             moments = _pooled(moments)
         taken = statistics.take(moments, with_mean=layer.node not in needs_no_mean, with_std=bool(layer.weights))
         statistics.of_outputs[layer.output.name] = taken
@@ -140,6 +166,10 @@ def _measure_tensors(plan: Plan, layers: list[Layer], statistics: SourceStatisti
         stored = finding.stored
         tensor = Unscaled.of(stored, plan.context.quantization)
         if finding in plan.repeated or not (stored.is_float or tensor.quantized) or mask_depth(finding):
+            continue
+        if stored.size < MIN_WEIGHTS and any(
+            walks.normalizes_input(node) or _has_tiny_weight(node) for node in finding.layers
+        ):
             continue
         identity = plan.identity(finding)
         if identity not in by_identity or stored.size == 1:

@@ -6,7 +6,7 @@ The rows follow the packages that write them: nvidia-modelopt 0.49, qonnx 1.0 an
 from onnxinit.ops.facts import Operator
 from onnxinit.ops.facts import Trait as T
 from onnxinit.ops.rows import row
-from onnxinit.ops.standard import MOVE, NORM, OTHER, QUANTIZERS, SAME
+from onnxinit.ops.standard import LAYER, MOVE, NORM, OTHER, POOL, QUANTIZERS, SAME
 
 _ROUNDS = (*SAME, T.QUANTIZES, T.DEQUANTIZES)  # and returns real values again
 
@@ -50,7 +50,15 @@ _QONNX = [
     *row("MultiThreshold", OTHER, "v, thresholds: opaque"),
 ]  # fmt: skip
 
+# The weight of this Conv has its channels last too.
+_QONNX_CHANNELS_LAST = [
+    *row("Conv", LAYER, "X, W: weight, B: bias", layout="conv_all_last"),
+    *row("BatchNormalization", NORM, "X, scale: scale, B: bias, input_mean: bias, input_var: variance"),
+    *row("MaxPool", POOL, "X", T.KEEPS_QUANTIZED),
+]
+
 ROWS = {
+    "qonnx.custom_op.channels_last": _QONNX_CHANNELS_LAST,
     "trt": _TENSORRT,
     **dict.fromkeys(("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas"), _QONNX),
     "com.amd.quark": _quark("Extended", "BFPQuantizeDequantize MXQuantizeDequantize"),

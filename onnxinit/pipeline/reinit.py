@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, FactorType, FanRule, RndType, Scheme
 from onnxinit.draw.values import reproducibly
-from onnxinit.errors import OnnxInitError
+from onnxinit.errors import OnnxInitError, some
 from onnxinit.init.fill import Filler
 from onnxinit.init.modifiers import add_jitter, apply_modifiers
 from onnxinit.init.plan import Plan, make_plan
@@ -97,6 +97,7 @@ def reinit_file(member: Member, output: Output) -> ReinitResult:
     selection = job.selection
     member.require_possible(selection)
     _require_room(job, destination)
+    _note_absent_values(job)
     maker = InputMaker(job.context, job.user_inputs)
     job.run(cleaning(options))
     ledger = selection.ledger(selection.random_once_replaced())
@@ -154,6 +155,13 @@ def _require_room(job: Job, destination: Destination) -> None:
         raise OnnxInitError("The filled model would be over 2 GiB, too large for a ModelProto. Pass an output.")
 
 
+def _note_absent_values(job: Job) -> None:
+    """Unless `strip` removed them, the user may not know."""
+    absent = [finding.stored.name for finding in job.selection.chosen_in_order() if finding.stored.absent]
+    if absent and not job.history.stripped:
+        job.notes.append(f"The file had no values for {some(absent)}. They are filled like any other.")
+
+
 def _measure_source(job: Job, member: Member) -> "SourceStatistics":
     from onnxinit.init.source_statistics import measure_source
 
@@ -179,6 +187,17 @@ def _record_recipe(job: Job, plan: Plan) -> None:
 
 
 def _check(job: Job, subject: Runner, source: Runner) -> Run:
+    """A constant that was replaced is the likeliest cause of a failure, so that names what was assumed."""
+    try:
+        return _run_checks(job, subject, source)
+    except OnnxInitError as error:
+        assumed = [each.stored.name for each in job.selection.chosen_in_order() if each.verdict.evidence == "assumed"]
+        if assumed:
+            error.args = (f"{error} Replaced on no evidence: {some(assumed)}. If one is a constant, --keep it.",)
+        raise
+
+
+def _run_checks(job: Job, subject: Runner, source: Runner) -> Run:
     from onnxinit.verification.cost import warn_of_changed_cost
     from onnxinit.verification.health import require_no_overflow, warn_of_useless_outputs
 

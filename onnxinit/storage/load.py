@@ -145,7 +145,7 @@ def _adopt_inline(model: Model, tensor: TensorProto, unclaimed: dict[int, range]
         tensor.ClearField("raw_data")  # Polygraphy empties that alone, and leaves the trained values in here.
     home = "raw_data" if tensor.HasField("raw_data") else typed
     values = getattr(tensor, home)
-    if needed and not values and is_marked:
+    if needed and not values:  # Data sets of architectures empty their tensors without a mark.
         model.assign(tensor, Absent(tensor.name, needed))
     elif home == "raw_data" or home in _TYPED:
         data = values if home == "raw_data" else np.asarray(values, _TYPED[home]).tobytes()

@@ -1,5 +1,6 @@
 """Find tensors that an exporter stored twice, in one file or in several, the second time perhaps transposed."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -40,24 +41,38 @@ class Ties:
             self._known[marks[0]] = identity
         return tie
 
-    def find(self, stored: Stored) -> Tie | None:
-        return self._find(_marks(stored))
-
     def _find(self, marks: list[Hashable]) -> Tie | None:
         return next((Tie(self._known[mark], bool(at)) for at, mark in enumerate(marks) if mark in self._known), None)
 
 
-def find_ties(tables: Iterable[Stored], weights: Iterable[Stored]) -> dict[str, Tie]:
-    """Within one file, return the embedding that each of these learned tensors repeats, by key."""
-    ties, matrices = Ties(), list(filter(_is_matrix, tables))
-    shapes = {shape for table in matrices for shape in (table.shape, table.shape[::-1])}
-    found = {table.key: ties.add(table.key, table) for table in matrices}
-    found |= {stored.key: ties.find(stored) for stored in weights if stored.shape in shapes and _is_matrix(stored)}
-    return {key: tie for key, tie in found.items() if tie}
+def find_ties(learned: Iterable[Stored]) -> dict[str, Tie]:
+    """Within one file, return the earlier matrix that each of these repeats, by key."""
+    alike: dict[Hashable, list[Stored]] = {}
+    for stored in learned:
+        if (shape := matrix_shape(stored)) and stored.is_float and stored.bits >= 16 and not stored.absent:
+            alike.setdefault(frozenset(shape), []).append(stored)
+    ties = Ties()
+    found = {}
+    for stored in (each for group in alike.values() for each in _sharing_a_first_value(group)):
+        if tie := ties.add(stored.key, stored):
+            found[stored.key] = tie
+    return found
 
 
-def _is_matrix(stored: Stored) -> bool:
-    return len(stored.shape) == 2 and stored.is_float and stored.bits >= 16 and not stored.absent
+def matrix_shape(stored: Stored) -> tuple[int, ...] | None:
+    """Its two axes that are longer than 1, if it has just two."""
+    shape = tuple(size for size in stored.shape if size != 1)
+    return shape if len(shape) == 2 and stored.size else None
+
+
+def _sharing_a_first_value(group: list[Stored]) -> list[Stored]:
+    """A copy starts as its original does, transposed too. That takes one read, and rules out nearly every weight."""
+    if len(group) < 2:
+        return []
+    with np.errstate(over="ignore"):
+        firsts = [stored.read(0, 1).astype(np.float16).tobytes() for stored in group]
+    counts = Counter(firsts)
+    return [stored for stored, first in zip(group, firsts, strict=True) if counts[first] > 1]
 
 
 def _marks(stored: Stored) -> list[Hashable]:
@@ -66,15 +81,15 @@ def _marks(stored: Stored) -> list[Hashable]:
         return [(stored.name, stored.shape)]
     if not stored.size or stored.dtype.kind in "Oc":
         return []
-    is_matrix = len(stored.shape) == 2 and not stored.is_vector
-    blocks = _blocks(stored, stored.shape if is_matrix else (1, stored.size))
+    shape = matrix_shape(stored)
+    blocks = _blocks(stored, shape or (1, stored.size))
     if stored.size > 1 and not np.ptp(blocks):
         return []
     with np.errstate(over="ignore"):
         blocks = blocks.astype(np.float16) if stored.is_float and stored.size >= MIN_ROUNDED_VALUES else blocks
-    if not is_matrix:
+    if not shape:
         return [(stored.size, blocks.tobytes())]
-    return [(stored.shape, blocks.tobytes()), (stored.shape[::-1], blocks.swapaxes(1, 2).tobytes())]
+    return [(shape, blocks.tobytes()), (shape[::-1], blocks.swapaxes(1, 2).tobytes())]
 
 
 def _blocks(stored: Stored, shape: tuple[int, ...]) -> Array:

@@ -99,7 +99,24 @@ def _in_arithmetic(stored: Stored, use: Use, role: Role, node: Node, shapes: Sha
             return Place(Role.WEIGHT, Slot.WEIGHT, found)
     if use.is_only_moved and walks.is_decay_rate(node):
         return Place(Role.DECAY, Slot.NORM)
-    return Place(Role.SCALE if walks.follows_norm(node) else role, slot)
+    if walks.follows_norm(node):
+        return Place(Role.SCALE, slot)
+    if slot is Slot.OPEN and use.is_only_moved and _expands(node, use, shapes):
+        return Place(Role.DATA, slot)  # As ones, it would make equal copies, which training never tells apart.
+    return Place(role, slot)
+
+
+def _expands(product: Node, use: Use, shapes: Shapes) -> bool:
+    """Whether a factor has several values along an axis on which the activation has one."""
+    factor = product.input(use.end.slot)
+    given = walks.activations(product)
+    if not factor or len(given) != 1 or not product.has(Trait.MULTIPLIES):
+        return False
+    after = walks.downstream(product.output, walks.moves)
+    if any(node.has(Trait.MULTIPLIES, Trait.DIVIDES) and len(walks.activations(node)) == 2 for node in after):
+        return False  # It makes a gain for each channel of another activation, as in Keras's spelled-out norms.
+    sizes = zip(reversed(shapes.nominal(factor)), reversed(shapes.inferred(given[0]) or ()), strict=False)
+    return any(own > 1 and other == 1 for own, other in sizes)
 
 
 def adjoins_layer(use: Use, shape: tuple[int, ...]) -> bool:

@@ -14,13 +14,14 @@ from onnxinit.constants.curves import MIN_RUN
 from onnxinit.constants.round_numbers import ALONE, FEW, LIKELY, SUPPORTED, distinct
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph
-from onnxinit.graph.records import Provenance, find_provenance, is_module_state
+from onnxinit.graph.records import Provenance, find_provenance, is_module_state, signature_of
 from onnxinit.graph.shapes import Shapes
 from onnxinit.graph.stored import Stored
-from onnxinit.ops.facts import Role, Trait
+from onnxinit.ops.facts import DRAWN, Role, Trait
 from onnxinit.results import Evidence
+from onnxinit.structure.biases import find_bias
 from onnxinit.structure.constancy import LABELS, Constancy, Proof
-from onnxinit.structure.layouts import Layout
+from onnxinit.structure.layouts import Layout, layout
 from onnxinit.structure.quantization import Quantization
 from onnxinit.verdicts import fresh
 from onnxinit.verdicts.places import (
@@ -43,6 +44,7 @@ MAX_EPSILON = 1e-4
 MAX_SUMMED = 1 << 20  # values that are read to see whether they are all the same
 _SURE_ROLES = (Role.OPAQUE, Role.VOCABULARY, Role.UNREAD, Role.STEP, Role.GROUPS)
 _NO_GRADIENT = (Provenance.CODE, Provenance.UNSAVED, Provenance.BUFFER)
+INPUT_STATISTICS = "it normalizes the input, so it most likely came from the training data"
 MAX_UNREAD_INTEGER = 64  # A larger lone one may count training steps.
 
 
@@ -87,7 +89,8 @@ class Policy:
             return Verdict(Role.LABEL if proof is LABELS else role, False, *proof)
         role, refusal = fresh.role_to_fill(stored, use, place.role, quantized)
         evidence = (stated and stated.evidence) or self._against(stored, use, place)
-        return Verdict(role, True, evidence, use.where, layout=place.layout, refusal=refusal)
+        reason = INPUT_STATISTICS if evidence == "assumed" and _is_input_statistic(stored, use) else use.where
+        return Verdict(role, True, evidence, reason, layout=place.layout, refusal=refusal)
 
     def _decide(self, stored: Stored, use: Use, place: Place, stated: Stated | None) -> Proof | None:
         """Return why the value is kept, or None if it is not."""
@@ -253,11 +256,32 @@ class Policy:
         is_neutral = place.slot is Slot.BESIDE_LAYER and stored.constant() in (0, 1)
         if not is_neutral and self.constancy.is_doubtful(stored):
             return "assumed"
-        if provenance is Provenance.PARAMETER or (
-            provenance is Provenance.STATE and stored.size > FEW and stored.is_float
-        ):
+        if provenance is Provenance.PARAMETER:
             return "exporter"
-        return "place" if place.slot in (Slot.WEIGHT, Slot.BESIDE_LAYER) or self._is_pair(stored, use) else "assumed"
+        if _is_input_statistic(stored, use):  # They came from data, and yet a pipeline may have them as constants.
+            return "assumed"
+        if provenance is Provenance.STATE and stored.is_float and (stored.size > FEW or self._has_own_name(stored)):
+            return "exporter"
+        if place.slot in (Slot.WEIGHT, Slot.BESIDE_LAYER) or self._is_pair(stored, use) or self._is_lone_bias(use):
+            return "place"
+        return "assumed"
+
+    def _has_own_name(self, stored: Stored) -> bool:
+        """Whether the legacy exporter saved it under a module's attribute. Dynamo names what it folds like that too."""
+        return is_module_state(stored, Provenance.STATE) and not signature_of(self.graph)
+
+    def _is_lone_bias(self, use: Use) -> bool:
+        """Whether it is added to the output of a layer of one unit, which has no bias of its own."""
+        node = use.end.node
+        layer = walks.layer_before(node) if node and use.role is Role.ADDEND else None
+        bias = find_bias(layer, self.quantization) if layer else None
+        if not layer or not bias or bias.node is not node:
+            return False
+        for slot, weight in enumerate(layer.inputs):
+            if weight and weight.bulk and layer.facts.role(slot) in DRAWN:
+                found = layout(layer, slot, self.shapes.nominal(weight), self.shapes)
+                return found is not None and found.outputs == 1
+        return False
 
     def _is_pair(self, stored: Stored, use: Use) -> bool:
         """Whether it is one of a scale and a shift, neither round, somewhere past the input: a norm, folded."""
@@ -266,3 +290,11 @@ class Policy:
         if not partner or partner.shape != stored.shape:
             return False
         return not (self.constancy.proof(partner) if partner.size > FEW else self.constancy.is_round(partner, ALONE))
+
+
+def _is_input_statistic(stored: Stored, use: Use) -> bool:
+    """Whether it has a number for each feature of a graph input: to subtract, to divide by, or to scale and shift."""
+    node = use.end.node
+    if not node or not stored.is_float or not stored.is_vector or stored.size == 1 or not walks.on_input(node):
+        return False
+    return node.has(Trait.SUBTRACTS, Trait.DIVIDES) or walks.affine_partner(node) is not None

@@ -7,6 +7,7 @@ from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value, origin
 from onnxinit.ops.facts import Trait
 from onnxinit.runtime.outputs import floats_in, rms
+from onnxinit.storage import recipe
 from onnxinit.structure.context import Context
 from onnxinit.verification.advice import advice_for, failure
 from onnxinit.verification.compare import largest_change
@@ -49,6 +50,8 @@ def require_no_overflow(run: Run, unless_source_overflows: bool = False) -> None
 def warn_of_useless_outputs(run: Run) -> None:
     problem = _useless_outputs(run)
     if problem:
+        if run.maker.makes_up_values:
+            problem += " (on made-up inputs)"
         advice = advice_for(run.subject.model.proto)
         run.warn(f"{problem}. {advice}." if advice else f"{problem}.")
 
@@ -63,7 +66,8 @@ def _useless_outputs(run: Run) -> str | None:
     if not sizes:
         return None
     largest = max(sizes, key=lambda output: sizes[output])
-    if sizes[largest] > EXPLODED_RMS and not _has_units(largest):
+    is_fresh = recipe.is_fresh(run.subject.model.proto)  # A trained output may have any size, such as a price.
+    if is_fresh and sizes[largest] > EXPLODED_RMS and not _has_units(largest):
         return f"Output {largest.name!r} has exploded, to an RMS of {sizes[largest]:.2g}"
     if sizes[largest] < VANISHED_RMS and not _is_softmax(largest):
         return f"Output {largest.name!r} has vanished, to an RMS of {sizes[largest]:.2g}"

@@ -167,12 +167,21 @@ def _why_not_run(run: Run, attempt: Attempt) -> str:
     if loops:
         cause = f"its {loops[0].op} {some(loop.name for loop in loops)} does not stop: {cause}"
         advice = "To have it stop, --keep the values that decide when, or pass --no-verify"
-    if run.source and (loops or not is_over_budget) and run.source.finite_outputs(attempt.inputs, attempt.is_retry):
-        raise failure(f"the source runs but the model does not: {cause}", advice) from attempt.error
+    subject = "It does not run"
+    if run.source and (loops or not is_over_budget):
+        try:
+            outputs = run.source.run(attempt.inputs, attempt.is_retry)
+        except NoWeightsError:
+            pass
+        except CannotRunError:
+            subject = "Like its source, it does not run"
+        else:
+            if not not_finite(outputs):
+                raise failure(f"the source runs but the model does not: {cause}", advice) from attempt.error
     shapes = [f"{name}:{list(np.shape(value))}" for name, value in attempt.inputs.items()]
     if len(shapes) > NAMES_SHOWN:
         shapes = [*shapes[:NAMES_SHOWN], "..."]
-    return f"It does not run on inputs of {' '.join(shapes)}: {cause}"
+    return f"{subject} on inputs of {' '.join(shapes)}: {cause}"
 
 
 def _is_hopeless(run: Run, attempt: Attempt) -> bool:

@@ -82,7 +82,7 @@ def test_only_rounded_statistics_are_taken_and_they_are_counted():
     one, other = (onnxinit.reinit(model, like_source=True, inputs=white) for model in (first, second))
     assert one.model == other.model
     assert (one.disclosure.numbers, one.disclosure.measured_on) == (32, "given inputs")
-    assert 32 < one.disclosure.bits <= 32 * 5
+    assert one.disclosure.bits == 16 * (14 + 10)
 
 
 def test_too_few_samples_do_not_give_the_source_s_answer_away():
@@ -205,3 +205,24 @@ def test_a_tail_ahead_of_an_exponential_stays_within_float16():
     model = dense("m = Gemm(x, w, b)  y = Exp(m)", w=np.eye(32, 16, dtype="f") * 3.2 + W / 1e4, b=B / 1e4)
     found = run(onnxinit.reinit(model, like_source=True, inputs=signs).model, signs, "m")[0]
     assert found.max() < 10.1 and found.std() > 2.5
+
+
+@pytest.mark.parametrize(
+    "norm", ["n = BatchNormalization(x, g, b, mean, variance)", "c = Sub(x, mean)  n = Div(c, deviation)"]
+)
+def test_the_statistics_of_the_training_data_do_not_show_through(norm):
+    deviation = np.exp(noise(32) * 1.5)
+    tensors = {"g": 1 + noise(32) / 50, "b": noise(32) / 50, "mean": 3 * deviation, "variance": deviation**2}
+    tensors = {name: value for name, value in (tensors | {"deviation": deviation}).items() if f" {name}" in norm}
+    model = dense(f"{norm}  y = MatMul(n, w)", w=W, **tensors)
+    stand_in = onnxinit.reinit(model, like_source=True, inputs=X).model
+    (found,) = run(stand_in, X, "n")
+    assert abs(np.corrcoef(np.log(found.std(0)), np.log(deviation))[0, 1]) < 0.5
+
+
+@pytest.mark.parametrize("nodes", ["y = Gemm(x, w, b)", "m = MatMul(x, w)  y = Add(m, b)"])
+@pytest.mark.parametrize("slope", [10.23, 10.234567])
+def test_the_stand_in_of_a_line_takes_nothing_of_it(nodes, slope):
+    model = build(f"(float[256,1] x) => (float[256,1] y) {{ {nodes} }}", w=[[slope]], b=[-117.81234])
+    result = onnxinit.reinit(model, like_source=True)
+    assert result.disclosure.numbers == 0 and arrays(result.model)["b"] == 0

@@ -255,9 +255,9 @@ def test_a_convolution_with_channels_last_follows_the_rule():
 
 
 def test_a_blob_of_codes_and_scales_is_refused_by_name():
-    text = f"{HEAD} {{ y = com.microsoft.MatMulPacked<K={K}, N={N}>(x, blob) }}"
+    text = f"{HEAD} {{ m = com.microsoft.MatMulPacked<K={K}, N={N}>(x, blob)  y = Add(m, b) }}"
     with pytest.raises(onnxinit.OnnxInitError, match="--keep 'blob'"):
-        onnxinit.reinit(build(text, blob=octets(N, 72)))
+        onnxinit.reinit(build(text, blob=octets(N, 72), b=(N,)))
 
 
 def test_parameters_that_are_inputs_are_filled_and_real_inputs_stay():
@@ -321,3 +321,17 @@ def test_a_scaled_rotary_cache_is_not_guessed(tmp_path, config, named):
     with pytest.raises(onnxinit.OnnxInitError, match=rf"'c'.*config\.json.*{named}.*data file"):
         onnxinit.reinit(without_its_rotary_caches(tmp_path, config), without_data=True)
     assert not (tmp_path / "m.reinit.onnx").exists()
+
+
+def test_qonnx_s_channels_last_convolution_has_its_fans():
+    text = "(float[1,8,8,16] x) => (float y) { y = qonnx.custom_op.channels_last.Conv(x, w, b) }"
+    weight, bias = onnxinit.inspect(build(text, w=(32, 3, 3, 16), b=(32,))).tensors
+    assert (weight.fan_in, weight.fan_out, bias.role, bias.evidence) == (144, 288, "bias", "place")
+
+
+def test_qonnx_s_ranges_come_from_a_run():
+    quant = "qonnx.custom_op.general.Quant<signed=1,narrow=0>"
+    text = f"""(float[1,16] x) => (float[1,4] y) {{ k = {quant}(v, s, z, bits)  a = MatMul(x, k)
+        q = {quant}(a, t, o, bits)  y = MatMul(q, w) }}"""
+    model = build(text, v=(16, 32), w=(32, 4), s=0.0123457, t=0.0765432, z=0.0, o=0.0, bits=8.0)
+    assert "from a run with" in onnxinit.reinit(model, verify=False).notes[0]

@@ -119,3 +119,12 @@ def test_padding_that_passes_through_a_layer_is_no_missing_weight():
         y = Concat<axis=0>(p, m) }"""
     model = build(text, s=[1, 4], w=(4, 4))
     assert onnxinit.reinit(model).model.graph.node == model.graph.node
+
+
+def test_tensors_that_were_emptied_without_a_mark_are_filled_and_that_is_said():
+    model = conv_relu()
+    for tensor in model.graph.initializer:
+        tensor.ClearField("raw_data")
+    result = onnxinit.reinit(model)
+    assert "had no values for 'w', 'b'" in result.notes[0]
+    assert result.model == onnxinit.reinit(conv_relu()).model

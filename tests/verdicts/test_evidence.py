@@ -221,7 +221,7 @@ def test_the_summary_names_each_assumed_value_with_the_option_that_saves_it(tmp_
     source = save(build(text, w=(32, 32), **dict.fromkeys(names, (4, 32))), tmp_path / "m.onnx")
     lines = [line for line in cli(command, source).stdout.splitlines() if line.strip().startswith("--keep")]
     options = [word for line in lines for word in shlex.split(line, comments=True)]
-    assert options[1::2] == names
+    assert options[1::2] == ["my table *"]
     assert "Assumed" not in cli(command, source, *options).stdout
     assert "Assumed" not in cli(command, save(conv_relu(), tmp_path / "plain.onnx")).stdout
 
@@ -259,10 +259,10 @@ def test_learned_boxes_become_boxes_that_run():
 
 def test_weights_that_are_packed_in_words_are_refused_by_name():
     text = """(float[2,16] x) => (float[2,64] y) { s = BitShift<direction="RIGHT">(t, four)  c = Cast<to=1>(s)
-        y = MatMul(x, c) }"""
+        m = MatMul(x, c)  y = Add(m, b) }"""
     words = np.random.default_rng(0).integers(0, 2**32, (16, 64), np.uint32)
     with pytest.raises(onnxinit.OnnxInitError, match=r"Cannot replace 't'.*--keep 't'"):
-        onnxinit.reinit(build(text, t=words, four=np.uint32(4)))
+        onnxinit.reinit(build(text, t=words, b=(64,), four=np.uint32(4)))
 
 
 def test_many_sizes_are_architecture_and_index_arithmetic_builds_no_codebook():

@@ -207,8 +207,8 @@ def test_pixels_and_constants_have_not_exploded(nodes):
 
 def test_calibration_is_advised_only_for_fresh_weights_that_have_not_had_it():
     trained, fresh = nudged("w2", 1e5), onnxinit.reinit(stack(12), magnitude=50).model
-    (warning,) = onnxinit.verify(trained).verification.warnings
-    assert "exploded" in warning and "reinit" not in warning and not onnxinit.signal(trained).advice
+    signal = onnxinit.signal(trained)
+    assert signal.explodes_at and not signal.advice and not onnxinit.verify(trained).verification.warnings
     assert "--calibrate" in onnxinit.verify(fresh).verification.warnings[0]
     assert "--calibrate" in onnxinit.signal(fresh).advice
     assert not onnxinit.signal(onnxinit.reinit(fresh, calibrate=True).model).advice
@@ -298,7 +298,7 @@ def test_what_only_the_full_checker_rejects_is_a_warning():
 
 def test_a_small_constant_gives_an_exploded_output_no_units():
     text = "(float[2,4] x) => (float[2,4] y) { m = MatMul(x, w)  a = Add(m, x)  y = Mul(a, half) }"
-    assert "exploded" in onnxinit.verify(build(text, w=1e4 * noise(4, 4), half=0.5)).verification.warnings[0]
+    assert "exploded" in onnxinit.reinit(build(text, w=(4, 4), half=0.5), magnitude=1e8).verification.warnings[0]
 
 
 def test_a_conversion_that_only_the_checker_minds_is_gated_by_the_tolerance():

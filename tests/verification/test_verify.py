@@ -49,7 +49,10 @@ def test_a_useless_output_is_said(activation, options, warning):
 
 @pytest.mark.parametrize(
     ("nodes", "hint"),
-    [("y = acme.Mystery(m)", "cannot load it.*acme"), ("y = Reshape(m, odd)", "does not run.*--input-shape")],
+    [
+        ("y = acme.Mystery(m)", "cannot load it.*acme"),
+        ("y = Reshape(m, odd)", "Like its source, it does not run.*--input"),
+    ],
 )
 def test_a_source_that_does_not_run_either_leaves_it_unverified(tmp_path, nodes, hint):
     model = build(f"(float[N,4] x) => (float[?,?] y) {{ m = MatMul(x, w)  {nodes} }}", w=(4, 4), odd=[7, -1])

@@ -29,7 +29,11 @@ def by_reason(items: Sequence[tuple[str, str | None]], verbose: bool) -> list[st
         return [f"{name}: {reason}" for name, reason in items]
     first = {reason: name for name, reason in reversed(items)}
     counts = Counter(reason for _, reason in items)
-    return [f"{first[reason]}{f' and {count - 1} more' * (count > 1)}: {reason}" for reason, count in counts.items()]
+    texts = []
+    for reason, count in counts.items():
+        more = f" and {count - 1} more" if count > 1 else ""
+        texts.append(f"{first[reason]}{more}: {reason}")
+    return texts
 
 
 def shape_text(shape: Sequence[int] | None) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from onnxinit import results
-from onnxinit.cli.summaries.parts import Blocks, by_reason, listed, number_lists, percent, shape_text
+from onnxinit.cli.summaries.parts import ITEMS_SHOWN, Blocks, by_reason, listed, number_lists, percent, shape_text
 from onnxinit.cli.summaries.runs import verification
 from onnxinit.cli.summaries.tensors import assumed, rule_text, tensor_table, totals
 from onnxinit.cli.text import Line, Table, counted
@@ -44,7 +44,7 @@ def reinit(result: results.ReinitResult, verbose: bool) -> Blocks:
     yield from listed("Note", result.notes, True)
     yield from _anonymized(result.anonymized, verbose)
     if result.scrubbed.removed or verbose:
-        yield from _scrubbed(result.scrubbed)
+        yield from _scrubbed(result.scrubbed, verbose)
     yield from number_lists(result.scrubbed.number_lists)
     yield from _written(result, verbose)
 
@@ -69,7 +69,7 @@ def strip(result: results.StripResult, verbose: bool) -> Blocks:
         yield tensor_table(result.tensors, with_std=False)
     yield from totals(result.tensors, result.learned_remaining)
     yield from assumed(result.tensors)
-    yield from _anonymized(result.anonymized, verbose) if result.anonymized else _scrubbed(result.scrubbed)
+    yield from _anonymized(result.anonymized, verbose) if result.anonymized else _scrubbed(result.scrubbed, verbose)
     yield from number_lists(result.scrubbed.number_lists)
     if result.weights_file and not result.dry_run:
         yield Line("Weights", f"in {result.weights_file}, which is yours to keep private")
@@ -106,9 +106,12 @@ def _anonymized(anonymized: results.Anonymized | None, verbose: bool) -> Blocks:
         yield Line("Remains", ", ".join(anonymized.remaining))
 
 
-def _scrubbed(scrubbed: results.Scrubbed) -> Blocks:
+def _scrubbed(scrubbed: results.Scrubbed, verbose: bool) -> Blocks:
     yield Line("Scrubbed", f"{counted(scrubbed.removed, 'text')} with a path, a stack trace or source code")
-    yield from listed("Remains", scrubbed.remaining, True)
+    if verbose or len(scrubbed.remaining) <= ITEMS_SHOWN:
+        yield from listed("Remains", scrubbed.remaining, True)
+    else:
+        yield Line("Remains", f"{len(scrubbed.remaining)} kinds of metadata; -v lists them")
 
 
 def _written(result: results.Written, verbose: bool, what: str = "") -> Blocks:

@@ -1,10 +1,13 @@
 """The stored tensors and their verdicts."""
 
+import fnmatch
+import glob
+import re
 import shlex
 from collections.abc import Sequence
 
 from onnxinit import results
-from onnxinit.cli.summaries.parts import Blocks, by_reason, listed, shape_text
+from onnxinit.cli.summaries.parts import ITEMS_SHOWN, Blocks, by_reason, listed, shape_text
 from onnxinit.cli.text import Line, Table, counted, number
 from onnxinit.constants.round_numbers import FEW
 from onnxinit.draw.rules import Rule
@@ -123,9 +126,28 @@ def _what_is_kept(tensors: Rows, learned_remaining: int) -> str:
 def assumed(tensors: Rows) -> Blocks:
     """Every one is named, even without -v, since a constant must not change unannounced."""
     doubtful = {each.name: each for each in tensors if each.evidence == "assumed" and each.action != "refused"}
-    if doubtful:
-        yield Line("Assumed", f"{counted(len(doubtful), 'tensor')} replaced on no evidence. To save a constant, add:")
-        for name, tensor in doubtful.items():
-            yield Line(
-                "", f"  # {tensor.dtype}{shape_text(tensor.shape)}, {tensor.reason}", f"--keep {shlex.quote(name)}"
-            )
+    if not doubtful:
+        return
+    yield Line("Assumed", f"{counted(len(doubtful), 'tensor')} replaced on no evidence. To save a constant, add:")
+    for pattern, group in _under_globs(doubtful, tensors).items():
+        first = group[0]
+        what = f"{first.dtype}{shape_text(first.shape)}" if len(group) == 1 else counted(len(group), "tensor")
+        yield Line("", f"  # {what}, {first.reason}", f"--keep {shlex.quote(pattern)}")
+
+
+def _under_globs(doubtful: dict[str, results.TensorReport], tensors: Rows) -> dict[str, list[results.TensorReport]]:
+    """If they are many, names that differ only in their numbers share a glob, unless that would keep any other."""
+    if len(doubtful) <= ITEMS_SHOWN:
+        return {name: [tensor] for name, tensor in doubtful.items()}
+    alike: dict[str, list[results.TensorReport]] = {}
+    for name, tensor in doubtful.items():
+        alike.setdefault(re.sub(r"\d+", "*", glob.escape(name)), []).append(tensor)
+    surely_learned = [each for each in tensors if each.learned and each.evidence != "assumed"]
+    others = [name for each in surely_learned for name in (each.name, each.layer) if name]
+    groups = {}
+    for pattern, group in alike.items():
+        if len(group) > 1 and not fnmatch.filter(others, pattern):
+            groups[pattern] = group
+        else:
+            groups |= {tensor.name: [tensor] for tensor in group}
+    return groups

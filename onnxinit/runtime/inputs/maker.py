@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from onnxinit.errors import NAMES_SHOWN, CannotRunError
+from onnxinit.errors import NAMES_SHOWN, CannotRunError, some
 from onnxinit.graph.nodes import Value
 from onnxinit.graph.shapes import dtype, shape_of
 from onnxinit.ops.facts import Trait
 from onnxinit.runtime.inputs.shapes import USUAL_SIZE, InputShapeChooser, axis_names, is_paged, sequence_element
 from onnxinit.runtime.inputs.shapes import Guess as Guess
 from onnxinit.runtime.inputs.user import UserInputs
-from onnxinit.runtime.inputs.values import RunSettings, make_values, near
+from onnxinit.runtime.inputs.values import RunSettings, is_settings, make_values, near
 from onnxinit.structure.context import Context
 from onnxinit.structure.inherited import UNIT_PEAK, input_range
 
@@ -101,13 +101,19 @@ class InputMaker:
         """Name what a user can give that was only guessed."""
         guess = Guess(solved=True)
         free = self._free_axes(guess)
+        settings = [value.name for value in self._inputs if self._is_made_up_setting(value, guess)]
+        guessed = f"Values were guessed for {some(settings)}. " if settings else ""
         if not free:
-            return "Pass real inputs with --input, or other sizes with --input-shape"
+            return f"{guessed}Pass real inputs with --input" if self.makes_up_values else "Check the given inputs"
         named = ", ".join(_describe_axis(value, axis) for value, axis in free[:NAMES_SHOWN])
         first, _ = free[0]
         sizes = enumerate(self._chooser.shape(first, guess))
         example = ",".join("N" if (first, axis) in free else str(size) for axis, size in sizes)
-        return f"Sizes were guessed for {named}. Pass --input-shape {first.name}:{example}, or --input"
+        return f"{guessed}Sizes were guessed for {named}. Pass --input-shape {first.name}:{example}, or --input"
+
+    def _is_made_up_setting(self, value: Value, guess: Guess) -> bool:
+        """A few numbers, such as a threshold or a rate, are the likeliest to need one right value."""
+        return value.name not in self.user.values and is_settings(self._chooser.shape(value, guess))
 
     def _free_axes(self, guess: Guess) -> list[tuple[Value, int]]:
         """Those whose size is the guess's own."""

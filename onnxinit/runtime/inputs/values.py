@@ -50,6 +50,10 @@ def is_length(value: Value) -> bool:
     return bool(_meaning(value) or _LENGTH.search(value.name))
 
 
+def is_settings(shape: tuple[int, ...]) -> bool:
+    return len(shape) <= 1 and math.prod(shape) <= MAX_SETTINGS
+
+
 def _index_limit(value: Value) -> int | None:
     """The number of rows of the smallest table that the input indexes."""
     limits = []
@@ -77,7 +81,7 @@ def make_values(
         if settings.cautious and _index_limit(value):
             values = values % 2
         return values.astype(wanted)
-    if _MASK.search(value.name) or (len(shape) <= 1 and math.prod(shape) <= MAX_SETTINGS):
+    if _MASK.search(value.name) or is_settings(shape):
         return np.ones(shape, wanted)
     if span:
         return np.asarray(rng.uniform(*span, shape)).astype(wanted)

@@ -93,7 +93,8 @@ class Float32Graph(ProbeGraph):
         real_inputs = []
         for slot, value in enumerate(node.inputs):
             role = node.facts.role(slot)
-            if not value or role is Role.CODING:
+            is_bit_width = role is Role.SETTING and node.has(Trait.QUANTIZES)
+            if not value or role is Role.CODING or is_bit_width:
                 continue
             tensor = self.tensor(inputs[slot])
             if slot in node.facts.quantized_inputs and not self._is_dequantized(value):

@@ -1,0 +1,82 @@
+"""A value is doubted only if something speaks for its being a constant, and a doubt is told briefly."""
+
+import numpy as np
+import pytest
+from helpers import build, cli, noise, save
+from onnx import helper, numpy_helper
+
+import onnxinit
+
+HEAD = "(float[2,32] x) => (float y)"
+
+
+def rows(model):
+    return {each.name: each for each in onnxinit.inspect(model).tensors}
+
+
+def from_legacy_exporter(model):
+    half = numpy_helper.from_array(np.float32(0.5))
+    model.graph.node.insert(0, helper.make_node("Constant", [], ["half"], "/Constant", value=half))
+    model.producer_name = "pytorch"
+    return model
+
+
+@pytest.mark.parametrize(("units", "evidence"), [(1, "place"), (8, "assumed")])
+def test_a_lone_number_is_the_bias_of_one_unit_and_not_of_several(units, evidence):
+    model = build(f"{HEAD} {{ m = MatMul(x, w)  y = Add(m, b) }}", w=(32, units), b=(1,))
+    assert rows(model)["b"].evidence == evidence
+
+
+@pytest.mark.parametrize(("name", "evidence"), [("policy.log_std", "exporter"), ("onnx::Mul_12", "assumed")])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_few_long_numbers_under_a_parameter_s_name_are_learned(name, evidence, size):
+    model = build(f'{HEAD} {{ m = MatMul(x, w)  h = Tanh(m)  y = Mul(h, "{name}") }}', w=(32, 3), **{name: (size,)})
+    assert rows(from_legacy_exporter(model))[name].evidence == evidence
+
+
+@pytest.mark.parametrize("width", [3, 32])
+@pytest.mark.parametrize("nodes", ["a = Sub(x, u)  b = Div(a, v)", "a = Mul(x, u)  b = Add(a, v)"])
+def test_statistics_of_the_input_are_named_at_any_width(width, nodes):
+    text = f"(float[2,{width}] x) => (float y) {{ {nodes}  y = MatMul(b, w) }}"
+    found = rows(from_legacy_exporter(build(text, u=(width,), v=(width,), w=(width, 4))))
+    assert all(found[name].evidence == "assumed" and "training data" in found[name].reason for name in "uv")
+
+
+def constant_q():
+    kernels = np.zeros((12, 1, 256), "f")
+    for row, frequency in enumerate(0.21 * 2 ** (np.arange(12) / 12)):
+        length = int(47 / frequency)
+        wave = np.hanning(length) * np.sin(2 * np.pi * frequency * np.arange(length))
+        kernels[row, 0, (256 - length) // 2 :][:length] = wave / abs(wave).sum()
+    return kernels
+
+
+def padded_noise():
+    return np.where(constant_q() == 0, 0, noise(12, 1, 256)).astype("f")
+
+
+@pytest.mark.parametrize(("kernels", "is_doubted"), [(constant_q, True), (padded_noise, False)])
+def test_windowed_waves_in_silence_are_named(kernels, is_doubted):
+    model = build("(float[1,1,512] x) => (float y) { y = Conv(x, k) }", k=kernels())
+    assert (rows(model)["k"].evidence == "assumed") == is_doubted
+
+
+def test_half_a_window_is_named():
+    model = build(f'{HEAD} {{ m = MatMul(x, w)  h = Tanh(m)  y = Mul(h, "net.window") }}', w=(32, 25),
+                  **{"net.window": np.hamming(51)[:25].astype("f")})  # fmt: skip
+    assert rows(from_legacy_exporter(model))["net.window"].evidence == "assumed"
+
+
+@pytest.mark.parametrize("value", [2 * np.pi / 32, 2 * np.pi / 400, 16 * np.pi / 3])
+def test_an_angle_is_a_round_number(value):
+    model = build(f"{HEAD} {{ m = MatMul(x, w)  h = Tanh(m)  y = Mul(h, t) }}", w=(32, 8), t=value)
+    assert rows(model)["t"].action == "kept"
+
+
+@pytest.mark.parametrize("learned", ["w", "block9.gain"])
+def test_doubts_share_a_glob_unless_that_would_keep_a_learned_tensor(tmp_path, learned):
+    gains = {f"block{i}.gain": (1,) for i in range(6)}
+    nodes = " ".join(f'a{i} = Tanh(h{i})  h{i + 1} = Mul(a{i}, "{name}")' for i, name in enumerate(gains))
+    text = f'(float[2,32] x) => (float[2,8] h6) {{ h0 = MatMul(x, "{learned}")  {nodes} }}'
+    printed = cli("reinit", save(build(text, **gains, **{learned: (32, 8)}), tmp_path / "m.onnx")).stdout
+    assert (printed.count("--keep"), "'block*.gain'" in printed) == ((1, True) if learned == "w" else (6, False))
