@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnxinit.constants.round_numbers import ALONE, SINGLE_EPS, SUPPORTED, Array, is_round
+from onnxinit.constants.round_numbers import ALONE, FEW, SINGLE_EPS, SUPPORTED, Array, chance_with_roots, is_round
 
 MIN_RUN = 3  # Any two numbers are a progression.
 MAX_RUNS = 3  # Long-context rotary frequencies have one run as it was, a blend, and one run divided by a factor.
@@ -47,10 +47,19 @@ def _run_length(values: Array, error: Array, last: int, backward: bool = False) 
         places = np.array([0, length - 1, last if backward else -1, 1])
         ends = values[0] * np.exp(step * places) if geometric else values[0] + step * places
         ends_error = (error[0] / abs(values[0]) + doubt * abs(places)) * abs(ends) if geometric else error.max()
+        if length == len(values) > FEW and _has_round_ends(values, error):
+            return length
         is_plain = doubt < MAX_ERROR * abs(step) and is_round(ends, ends_error, SUPPORTED).any()
         if is_plain and _is_round_step(step, doubt, geometric, length, last + 1, len(values)):
             return length
     return 0
+
+
+def _has_round_ends(values: Array, error: Array) -> bool:
+    """Whether both are round, or the roots of round numbers. Between two such ends, any step will do."""
+    ends = [0, -1]
+    odds = chance_with_roots(abs(values[ends]), error[ends])
+    return bool(odds.max() <= ALONE)
 
 
 def _is_round_step(step: float, doubt: float, geometric: bool, *lengths: int) -> bool:

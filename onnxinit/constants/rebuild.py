@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxinit.constants.curves import COMPUTED, is_bell, is_progression, is_window
+from onnxinit.constants.curves import COMPUTED, MAX_COSINES, is_bell, is_progression, is_window
 from onnxinit.constants.filters import is_filter_bank
 from onnxinit.constants.integers import MAX_LOOSE, MAX_SHARE_LEFT, count_numbers
 from onnxinit.constants.round_numbers import (
@@ -36,12 +36,14 @@ FORMULA_NUMBERS = 2  # a start and a step, or an amplitude and a base
 MASK_DEPTH = 50  # Below minus this, an addend of a softmax is a mask's fill. Swin's is -100.
 MAX_PARTS = 4  # stacked along one axis, such as a box's coordinates
 MAX_SPLITS = 2  # sines beside cosines, for each axis of an image
+FORMULA_SLACK = 100  # times the rounding, by which a fitted formula may at worst miss a value
 MAX_WEIGHED = 1 << 20  # values. A larger table does not pass by luck.
 
 
 class Recipe(NamedTuple):
     name: str
     numbers: int  # that are left
+    predicted: int = 0  # further distinct values that a formula gives to within rounding, as no trained ones would
 
 
 @np.errstate(all="ignore")
@@ -53,7 +55,9 @@ def rebuild(values: Array, precision: Precision) -> str | None:
         if precision.is_exact or are_round(table, precision, ALONE):
             return "a round number" if table.size == 1 else "a few round numbers"
         flat = table.ravel()
-        return "a progression" if precision.eps < COMPUTED and is_progression(flat, precision.error(flat)) else None
+        if precision.eps < COMPUTED and is_progression(flat, precision.error(flat)):
+            return "a progression"
+        return "a window" if precision.eps < COMPUTED and is_bell(flat, precision.error(flat)) else None
     recipe = _recipe(table, precision, MAX_SPLITS)
     return recipe.name if recipe and not _may_be_luck(table, precision, recipe) else None
 
@@ -97,6 +101,7 @@ def _may_be_luck(table: Array, precision: Precision, recipe: Recipe) -> bool:
     is_mask &= precision.eps <= SINGLE_EPS or np.count_nonzero(table) > 1  # One value rounds to 1 by chance.
     sizes = distinct(abs(levels[levels != 0]))[:FEW]
     luck = chance(sizes, precision.error(sizes)).prod() * 2.0 ** min(0, NUMBER_BITS * recipe.numbers - order_bits)
+    luck *= min(1, FORMULA_SLACK * precision.error(abs(levels).max()) / np.ptp(levels)) ** recipe.predicted
     return not (precision.is_exact or is_mask) and luck > MAX_LUCK
 
 
@@ -149,8 +154,10 @@ def _formula(table: Array, precision: Precision) -> Recipe | None:
         body = np.trim_zeros(table, "b")
         if len(body) and is_progression(body, precision.error(body)):
             return Recipe("a progression", FORMULA_NUMBERS)
-        if is_window(table, precision.error(table)) or is_bell(table, precision.error(table)):
-            return Recipe("a window", FORMULA_NUMBERS)
+        if is_bell(table, precision.error(table)):
+            return Recipe("a window", FORMULA_NUMBERS, max(len(distinct(table)) - FORMULA_NUMBERS, 0))
+        if is_window(table, precision.error(table)):
+            return Recipe("a window", FORMULA_NUMBERS, max(len(distinct(table)) - MAX_COSINES, 0))
         return Recipe("a sinusoid", FORMULA_NUMBERS) if is_wave_table(table[:, None], precision) else None
     for matrix in as_matrices(table):
         if is_wave_table(matrix, precision):
@@ -212,11 +219,20 @@ def _masked(table: Array, precision: Precision) -> Recipe | None:
 def _product(table: Array, precision: Precision) -> Recipe | None:
     """An outer or a Kronecker product. It has one scale, which must be round, and two factors, each up to a scale."""
     for left, right in factors_of(table, precision):
-        ends, sums_to_one = _ends(table), abs(table.sum() - 1) <= (COMPUTED + precision.eps) * abs(table).sum()
-        factors = [rebuild_factor(left, precision), rebuild_factor(right, precision)]
-        if None not in factors and (sums_to_one or is_round(ends, precision.error(ends), SUPPORTED).any()):
-            return Recipe("a product of round factors", sum(recipe.numbers for recipe in factors if recipe))
+        first, second = rebuild_factor(left, precision), rebuild_factor(right, precision)
+        if first and second and _has_round_scale(table, precision):
+            predicted = max(first.predicted, second.predicted)  # The two are often the same.
+            return Recipe("a product of round factors", first.numbers + second.numbers, predicted)
     return None
+
+
+def _has_round_scale(table: Array, precision: Precision) -> bool:
+    """Whether its smallest or largest value is round, or it sums to a power of two, as a blur's kernel does."""
+    ends = _ends(table)
+    total = table.sum()
+    nearest = 2.0 ** np.rint(np.log2(total)) if precision.eps <= SINGLE_EPS and total >= 1 else 1
+    is_normalized = abs(total - nearest) <= (COMPUTED + precision.eps) * abs(table).sum()
+    return bool(is_normalized or is_round(ends, precision.error(ends), SUPPORTED).any())
 
 
 def factors_of(table: Array, precision: Precision) -> Iterator[tuple[Array, Array]]:

@@ -128,7 +128,7 @@ def _closed_forms() -> list[tuple[Array, float]]:
         [*roots(sizes), sizes, np.outer(small, 1 / small).ravel(), np.log(small),
          math.pi * np.outer(small, 1 / small).ravel(), 1 - 10.0**-small, 1 + 10.0**-small,
          math.log(1e4) / np.arange(1, 513),  # the steps of sinusoids' frequencies
-         2 * math.pi / np.concatenate([np.arange(1.0, 65), widths, [200, 400, 800]])],  # and of Fourier bases' angles
+         2 * math.pi / np.concatenate([np.arange(1.0, 2049), widths])],  # and of angles: of a Fourier basis, or a day
     ]  # fmt: skip
     tiers = [np.sort(np.concatenate(parts)) for parts in lists]  # type: ignore[call-overload]
     counts = [np.count_nonzero(np.diff(forms[(_COMMON[0] <= forms) & (forms < _COMMON[1])])) for forms in tiers]

@@ -52,6 +52,11 @@ def activations(node: Node) -> list[Value]:
     return [value for value in node.operands() if not value.static]
 
 
+def computing(values: Iterable[Value | None]) -> list[Node]:
+    """The nodes that compute those of these values that are activations."""
+    return [value.producer for value in values if value and value.producer and not value.static]
+
+
 def maker(value: Value) -> Node | None:
     """Return the node that computed these values, before any rearranging."""
     *_, first = moved_from(value)

@@ -21,6 +21,7 @@ from onnxinit.storage.payloads import InMemory
 from onnxinit.structure.quantization import Quantized
 from onnxinit.structure.unscaled import Unscaled
 from onnxinit.verdicts.findings import Finding
+from onnxinit.verdicts.fresh import indexed_length
 
 _WIDEST_DRAW = 7  # standard deviations; see samplers.gaussian
 
@@ -84,12 +85,15 @@ class Filler:
 
 
 def reset_counts(selection: Selection) -> None:
-    """Words and categories become as many distinct ones that say nothing, and groups and features go in order."""
+    """Words and categories become as many distinct ones that say nothing, and groups and indices go in order."""
     for finding in selection.chosen:
         stored = finding.stored
         role = finding.verdict.role
         if role is Role.VOCABULARY and stored.is_text:
             stored.assign_text([b"w%d" % number for number in range(stored.size)])
+        elif role is Role.ORDER:  # As zeros, they would all pick one channel.
+            length = min(indexed_length(use, selection.analysis.shapes) or 1 for use in finding.uses)
+            stored.assign(InMemory((np.arange(stored.size) % length).astype(stored.dtype).tobytes()))
         elif role in COUNTED:
             numbers = np.arange(stored.size)
             if role is Role.GROUPS:

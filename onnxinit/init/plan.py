@@ -15,6 +15,7 @@ from onnxinit.errors import OnnxInitError
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node
 from onnxinit.graph.stored import Stored
+from onnxinit.init import starts
 from onnxinit.init.layers import Layer, find_layers
 from onnxinit.init.selection import TIED_ROLES, Selection
 from onnxinit.ops.facts import COUNTED, DRAWN, Role, Trait
@@ -29,7 +30,7 @@ SMALL_STD = 0.02  # for position tables and class tokens, as in BERT and ViT
 MAX_ORTHOGONAL_VALUES = 2**29  # Llama 3 8B's embedding fits
 PIXEL_PEAK = 250  # Every rule assumes inputs near 1. A layer that reads larger ones was trained to divide them.
 LEAKY_RELU_ALPHA = 0.01  # the operator's default
-_NOT_DRAWN = {Role.CODING, *COUNTED}
+_NOT_DRAWN = {Role.CODING, Role.ORDER, *COUNTED}
 
 
 class ChannelScales(NamedTuple):
@@ -62,6 +63,10 @@ class Plan:
     @cached_property
     def layers(self) -> list[Layer]:
         return find_layers(self.selection.analysis)
+
+    @cached_property
+    def biases_under_a_division(self) -> set[Finding]:
+        return starts.biases_under_a_division(self.selection.analysis)
 
     def pin(self, finding: Finding, draw: Draw, reason: str | None = None) -> None:
         """Give a tensor this draw, which no jitter then moves. One that is kept or repeated stays as it is."""
@@ -151,7 +156,7 @@ def _draw(plan: Plan, finding: Finding) -> Draw:
     inherited = plan.selection.inherited_by(finding.stored)
     if finding.stored.dtype.kind == "b" and role is not Role.FACTOR:  # True where it is positive
         return Draw(0, 1, "uniform", key)
-    if role in (Role.WEIGHT, Role.BIAS) and any(map(_must_be_positive, finding.layers)):
+    if role in (Role.WEIGHT, Role.BIAS) and any(map(starts.must_be_positive, finding.layers)):
         return _positive(plan, finding)
     if role in DRAWN:
         return _with_zeros(_weight(plan, finding), finding.stored, inherited)
@@ -159,20 +164,12 @@ def _draw(plan: Plan, finding: Finding) -> Draw:
         return Draw(1, SMALL_STD, "uniform", key)
     if role is Role.DATA:
         return Draw(0, SMALL_STD, "gaussian", key)
+    if finding in plan.biases_under_a_division:
+        plan.reasons[finding] = "off zero, since a division with no epsilon follows"
+        return Draw(0, SMALL_STD, "gaussian", key)
     if role in NEUTRAL:
-        return Draw(NEUTRAL[role])
+        return Draw(starts.off_the_kink(plan.selection.analysis, finding, NEUTRAL[role]))
     return Draw(plan.slope * _slope_sign(finding))
-
-
-def _must_be_positive(layer: Node) -> bool:
-    """Whether a root or a logarithm reads a layer's output, as in divisive normalization or a log-mel filter bank."""
-
-    def passes(node: Node) -> bool:
-        return walks.moves(node) or (node.has(Trait.ADDS) and len(walks.activations(node)) == 1)
-
-    if not walks.has_weight(layer) or not layer.facts.linear:
-        return False
-    return any(node.has(Trait.NEEDS_POSITIVE) for node in walks.downstream(layer.output, passes))
 
 
 def _positive(plan: Plan, finding: Finding) -> Draw:

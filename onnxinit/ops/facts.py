@@ -25,6 +25,7 @@ class Role(StrEnum):
     UNREAD = "unread"
     SETTING = "setting"  # a shape, an axis or a switch: part of the architecture, so no other value is valid
     INDEX = "index"  # picks among other values, by number or as a mask
+    ORDER = "order"  # indices along an axis of known length, such as a permutation of the channels
     FORMULA = "formula"  # a table that the schema defines by a formula, such as a rotary cache
     LABEL = "label"  # the names of the classes that the model predicts
     VOCABULARY = "vocabulary"  # words or categories that were found in the training data
@@ -113,6 +114,9 @@ class Trait(Enum):
     KEEPS_ZERO = auto()
     GATES = auto()  # its output says how much of another value passes
     CLIPS = auto()
+    ABSOLUTE = auto()
+    TAKES_LARGER = auto()  # of its inputs, value by value
+    TAKES_SMALLER = auto()
     KEEPS_INDICES = auto()  # an index stays one, perhaps shifted
     MATCHES = auto()  # tests for equality
     PREDICTS = auto()  # its first output is the number or the label of a class

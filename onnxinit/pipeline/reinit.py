@@ -199,11 +199,12 @@ def _check(job: Job, subject: Runner, source: Runner) -> Run:
 
 def _run_checks(job: Job, subject: Runner, source: Runner) -> Run:
     from onnxinit.verification.cost import warn_of_changed_cost
-    from onnxinit.verification.health import require_no_overflow, warn_of_useless_outputs
+    from onnxinit.verification.health import require_finite_on_zeros, require_no_overflow, warn_of_useless_outputs
 
     is_stand_in = job.options.draw.like_source
     run = verify_output(subject, source, job.user_inputs)
     require_no_overflow(run, unless_source_overflows=is_stand_in)
+    require_finite_on_zeros(run)
     if not is_stand_in:  # A stand-in's sizes are its source's.
         warn_of_useless_outputs(run)
     warn_of_changed_cost(run, is_stand_in)

@@ -20,7 +20,7 @@ from onnxinit.storage.load import ModelLike, load
 from onnxinit.structure.context import Context
 from onnxinit.verdicts.findings import Analysis
 from onnxinit.verification.compare import largest_change
-from onnxinit.verification.health import require_no_overflow, warn_of_useless_outputs
+from onnxinit.verification.health import require_finite_on_zeros, require_no_overflow, warn_of_useless_outputs
 from onnxinit.verification.run import SKIPPED, Run, verify_run
 from onnxinit.verification.tolerance import Side, require_close, run_on_more_inputs, take_worst_input
 
@@ -74,6 +74,7 @@ def verify_file(
                 sessions.runner(context), sessions.runner(source) if source else None, maker, is_ours=False
             )
             require_no_overflow(run)
+            require_finite_on_zeros(run)
             warn_of_useless_outputs(run)
             device = sessions.device  # Under `auto`, the CPU may have taken over.
             if run.source and audit and _compare_with_source(run, run.source, checks.tolerance):

@@ -26,7 +26,7 @@ from onnxinit.structure.quantization import Quantization
 GLANCE_VALUES = 64
 BLOCK_VALUES = 1 << 14  # tested for noise at a time
 MAX_BLOCKS = 16  # spread from a table's start to its end
-ALWAYS_TRIED_VALUES = 256  # A smaller table can look like noise and still be rebuilt.
+ALWAYS_TRIED_VALUES = 1024  # A smaller table can look like noise and still be rebuilt.
 MAX_WHOLE_VALUES = 1 << 24  # A larger table is rebuilt in slabs.
 MAX_FITTED_VALUES = 1 << 20  # Of a longer table of sinusoids, the rest need only follow from its first rows.
 

@@ -1,7 +1,8 @@
 """Whether a learned value can be given a fresh one that is valid, and by which role."""
 
+from onnxinit.graph.shapes import Shapes
 from onnxinit.graph.stored import Stored
-from onnxinit.ops.facts import DRAWN, Role
+from onnxinit.ops.facts import DRAWN, Role, Trait
 from onnxinit.structure.quantization import Quantized
 from onnxinit.verdicts.uses import Use
 
@@ -24,6 +25,14 @@ def role_to_fill(stored: Stored, use: Use, role: Role, quantized: Quantized | No
     if stored.is_float or stored.dtype.kind == "b":
         return _as_data(role), None
     return _integers(stored, use, role)
+
+
+def indexed_length(use: Use, shapes: Shapes) -> int | None:
+    """If the value holds a Gather's indices, return the length of the axis that they pick from, where that is known."""
+    node = use.end.node
+    data = node.input(0) if node and node.has(Trait.PICKS_ALONG_AXIS) and use.end.slot == 1 else None
+    shape = shapes.inferred(data) if data and use.is_only_moved else None
+    return shape[node.attribute("axis", 0)] if node and shape else None
 
 
 def _as_data(role: Role) -> Role:

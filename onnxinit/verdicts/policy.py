@@ -88,6 +88,8 @@ class Policy:
             role = place.role if is_real or place.role is Role.UNREAD else Role.SETTING
             return Verdict(Role.LABEL if proof is LABELS else role, False, *proof)
         role, refusal = fresh.role_to_fill(stored, use, place.role, quantized)
+        if role is Role.INDEX and stored.size > 1 and fresh.indexed_length(use, self.shapes):
+            role = Role.ORDER
         evidence = (stated and stated.evidence) or self._against(stored, use, place)
         reason = INPUT_STATISTICS if evidence == "assumed" and _is_input_statistic(stored, use) else use.where
         return Verdict(role, True, evidence, reason, layout=place.layout, refusal=refusal)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from onnxinit.errors import CannotRunError
+from onnxinit.errors import CannotRunError, some
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value, origin
 from onnxinit.ops.facts import Trait
-from onnxinit.runtime.outputs import floats_in, rms
+from onnxinit.runtime.outputs import floats_in, not_finite, rms
 from onnxinit.storage import recipe
 from onnxinit.structure.context import Context
 from onnxinit.verification.advice import advice_for, failure
@@ -45,6 +45,27 @@ def require_no_overflow(run: Run, unless_source_overflows: bool = False) -> None
         run.warn(f"As in the source, {problem}.")
     else:
         run.warn(f"Here {problem}. In the source {theirs}.")
+
+
+def require_finite_on_zeros(run: Run) -> None:
+    """Silence, a black image and padding are all zeros, and noise does not show what they do to a division."""
+    blank = {name: np.zeros_like(value) for name, value in run.inputs.items() if _is_varied(value)}
+    if not blank or not run.source:
+        return
+    inputs = run.inputs | blank
+    try:
+        names = not_finite(run.subject.run(inputs))
+    except CannotRunError:
+        return
+    if names and run.source.finite_outputs(inputs):
+        advice = "Try `reinit --jitter 0.01`" if recipe.is_fresh(run.subject.model.proto) else None
+        raise failure(f"output {some(names)} is not finite on an input of zeros, where the source's is", advice)
+
+
+def _is_varied(value: object) -> bool:
+    """Floats that are all the same are a setting or a mask."""
+    values = floats_in(value) if isinstance(value, np.ndarray) else None
+    return values is not None and bool(np.ptp(values))
 
 
 def warn_of_useless_outputs(run: Run) -> None:
@@ -86,22 +107,17 @@ def _ignores_its_inputs(run: Run) -> bool:
 
 def _is_from_layers(output: Value) -> bool:
     """Whether a layer or a subgraph comes before it, which a constant output or a passed-on input lacks."""
-    before = walks.walk(_computing([output]), lambda node: _computing(node.inputs))
+    before = walks.walk(walks.computing([output]), lambda node: walks.computing(node.inputs))
     return any(walks.has_weight(node) or node.bodies or node.link for node in before)
-
-
-def _computing(values: list[Value] | list[Value | None]) -> list[Node]:
-    """The nodes that compute those of these values that are activations."""
-    return [value.producer for value in values if value and value.producer and not value.static]
 
 
 def _has_units(output: Value) -> bool:
     """Whether strides, a grid or an image's size are applied between the last layers and this output."""
 
     def step(node: Node) -> list[Node]:
-        return [] if walks.has_weight(node) else _computing(node.operands())
+        return [] if walks.has_weight(node) else walks.computing(node.operands())
 
-    before = walks.walk(_computing([output]), step, max_items=walks.MAX_NEIGHBOURS)
+    before = walks.walk(walks.computing([output]), step, max_items=walks.MAX_NEIGHBOURS)
     return any(_is_large_constant(operand) for node in filter(walks.is_affine, before) for operand in node.operands())
 
 

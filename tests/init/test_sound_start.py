@@ -62,3 +62,53 @@ def test_the_rows_of_a_compressible_weight_share_no_sum(seed):
     model = build("(float[1,4096] x) => (float[1,64] y) { y = Gemm<transB=1>(x, w) }", w=(64, 4096))
     sums = fresh(model, compressible=True, seed=seed)["w"].sum(1)
     assert abs(sums.mean()) < 0.5 * sums.std()
+
+
+@pytest.mark.parametrize(
+    ("read", "use", "low", "high"),
+    [
+        ("Abs(p)", "Add", 0, 1),
+        ("Relu(p)", "Add", 0, 1),
+        ("Clip(p, zero, one)", "Add", 0, 1),
+        ("Clip(p, zero, one)", "Mul", 0, 1),
+        ("Max(p, one)", "Mul", 1, 2),
+        ("Min(one, p)", "Mul", 0, 1),
+    ],
+)
+def test_no_value_starts_on_a_kink_or_a_bound(read, use, low, high):
+    text = f"(float[4,16] x) => (float[4,16] y) {{ m = MatMul(x, w)  k = {read}  y = {use}(m, k) }}"
+    after = fresh(build(text, w=(16, 16), p=(16,), zero=0.0, one=1.0))["p"]
+    assert low < after.min() and after.max() < high
+
+
+def test_a_start_tells_nothing_of_a_learned_bound():
+    text = "(float[4,16] x) => (float[4,16] y) { m = MatMul(x, w)  k = Max(p, bound)  y = Mul(m, k) }"
+    first, second = (fresh(build(text, w=(16, 16), p=(16,), bound=bound))["p"] for bound in (1.2345678, 2.7182512))
+    assert np.array_equal(first, second)
+
+
+@pytest.mark.parametrize("stripped", [False, True])
+@pytest.mark.parametrize("count", [24, 60])
+def test_indices_pick_every_channel(count, stripped):
+    text = f"(float[4,16] x) => (float[4,{count}] y) {{ m = MatMul(x, w)  y = Gather<axis=1>(m, order) }}"
+    source = build(text, w=(16, 24), order=np.random.default_rng(0).permutation(count) % 24)
+    model = onnxinit.reinit(onnxinit.strip(source).model if stripped else source).model
+    assert np.array_equal(arrays(model)["order"], np.arange(count) % 24)
+    assert not onnxinit.verify(model, source, require_fresh=True).audit.survivors
+
+
+UNIT_LENGTH = "(float[1,16] x) => (float[1,8] y) {{ m = Gemm(x, w, b)  l = ReduceL2<axes=[1]>(m)  {}  y = Div(m, n) }}"
+
+
+def test_a_division_by_a_length_is_finite_on_zeros_and_an_epsilon_spares_the_bias():
+    model = onnxinit.reinit(build(UNIT_LENGTH.format("n = Identity(l)"), w=(16, 8), b=(8,))).model
+    assert np.isfinite(run(model, {"x": np.zeros((1, 16), "f")})[0]).all()
+    assert not fresh(build(UNIT_LENGTH.format("n = Add(l, eps)"), w=(16, 8), b=(8,), eps=1e-6))["b"].any()
+
+
+def test_verification_tries_zeros_where_the_source_is_finite_on_them():
+    text = UNIT_LENGTH.format("n = Identity(l)")
+    unbiased = build(text, w=(16, 8), b=np.zeros(8, "f"))
+    with pytest.raises(onnxinit.OnnxInitError, match="not finite on an input of zeros"):
+        onnxinit.verify(unbiased, build(text, w=(16, 8), b=(8,)))
+    assert onnxinit.verify(unbiased, unbiased).verification.status == "verified"
