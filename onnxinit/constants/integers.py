@@ -26,7 +26,21 @@ def count_numbers(table: Array) -> int | None:
         if (count := _count_by_borders(table.reshape(-1, stride))) is not None:
             return count
     count = _count(table.ravel(), {stride + shift for stride in strides for shift in (0, 1, 2)})
+    if count is None and table.ndim == 1:
+        return _count_by_levels(table)
     return _count_by_blocks(table) if count is None and table.ndim == 2 else count
+
+
+def _count_by_levels(sequence: Array) -> int | None:
+    """A pyramid's grids lie end to end, each with its own period and over twice as long as all that follow."""
+    left, _ = _cancelled(sequence, set())
+    middle = len(sequence) // 2
+    breaks = np.flatnonzero(left[middle:])
+    if not len(breaks) or left[middle // 2 : middle].any() or len(sequence) > MAX_SEARCHED:
+        return None
+    first, rest = np.split(sequence, [middle + breaks[0]])
+    counts = [_count(first, set()), count_numbers(rest) if len(rest) > MAX_LOOSE else None]
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _count_by_blocks(matrix: Array) -> int | None:

@@ -76,7 +76,8 @@ def hints_at_formula(values: Array, precision: Precision) -> bool:
     sizes = sizes[sizes != 0]
     levels = distinct(sizes)
     sample = levels[:: len(levels) // SMALL + 1]
-    are_round = np.count_nonzero(chance(sample, precision.error(sample)) <= ALONE) > MIN_SHARE * len(sample)
+    round_count = np.count_nonzero(chance(sample, precision.error(sample)) <= ALONE)
+    are_round = round_count > MIN_SHARE * len(sample) and round_count >= min(2, len(sample))  # One may be luck.
     recur = 0 < precision.eps <= SINGLE_EPS and FEW < len(levels) <= (1 - MIN_SHARE) * len(sizes)
     table = without_broadcast(values)
     is_square = table.ndim == 2 and len(table) == table.shape[1]

@@ -85,6 +85,11 @@ class Shapes:
                 self._nominal[top] = self._estimate(top, [self._nominal.get(operand, ()) for operand in operands])
         return self._nominal[value]
 
+    def is_exact(self, value: Value) -> bool:
+        """Whether a static value's nominal shape is its real one."""
+        self.nominal(value)
+        return value not in self.guessed
+
     def _estimate(self, value: Value, given: list[tuple[int, ...]]) -> tuple[int, ...]:
         if value.stored:
             return value.stored.sparse_shape or value.stored.shape

@@ -90,6 +90,14 @@ def layer_before(node: Node) -> Node | None:
     return next(filter(has_weight, upstream(node)), None)
 
 
+def follows_layers(node: Node) -> bool:
+    """Whether it scales or shifts a layer's output, or a sum of such, as in the gates of a recurrent cell."""
+    *_, first = node, *upstream(node)
+    terms = [maker(value) for value in activations(first)] if first.has(Trait.ADDS) else []
+    is_sum = len(terms) > 1 and all(term and (has_weight(term) or layer_before(term)) for term in terms)
+    return is_sum or layer_before(node) is not None
+
+
 def follows_norm(node: Node) -> bool:
     """Whether it scales or shifts a norm's output, be that one operator or a division by a root."""
     for before in upstream(node):

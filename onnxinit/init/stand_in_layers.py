@@ -28,7 +28,7 @@ def adjustable_layers(plan: Plan) -> list[Layer]:
     for node in analysis.graph.nodes:
         if node.scope in looped or not node.output or node.output.static:
             continue
-        own = {slot: free[stored] for slot, stored in enumerate(map(origin, node.inputs)) if stored in free}
+        own = _own_tensors(analysis, node, free)
         layer = scalable.get(node)
         if layer and layer.is_proportional and not node.attribute("activation"):
             layer = _with_own_bias(layer, own)
@@ -60,6 +60,16 @@ def shifted_later(layers: list[Layer]) -> set[Node]:
 def _free_tensors(plan: Plan) -> dict[Stored, Finding]:
     """Those that can be given a gain or a shift for each channel."""
     return {each.stored: each for each in plan.draws if each not in plan.repeated and each.stored.sparse_shape is None}
+
+
+def _own_tensors(analysis: Analysis, node: Node, free: dict[Stored, Finding]) -> dict[int, Finding]:
+    """The free tensors that a node reads, by input. Of one that is cut at computed bounds, the part is not known."""
+    own = {}
+    for slot, value in enumerate(node.inputs):
+        stored = origin(value)
+        if value and stored in free and analysis.shapes.is_exact(value):
+            own[slot] = free[stored]
+    return own
 
 
 def _looped_scopes(graph: Graph) -> set[Scope]:

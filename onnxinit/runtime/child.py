@@ -124,7 +124,7 @@ def worker() -> Worker:
             current = _LOCAL.worker = Worker()
         except OSError as error:
             raise OnnxInitError(
-                f"Cannot start a process for ONNX Runtime: {error.strerror}. Pass --no-verify."
+                f"Cannot start a process for ONNX Runtime: {error.strerror}. Close some programs, and try again."
             ) from error
     return current
 

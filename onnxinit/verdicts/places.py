@@ -88,7 +88,8 @@ def _in_arithmetic(stored: Stored, use: Use, role: Role, node: Node, shapes: Sha
     slot = Slot.BESIDE_LAYER if adjoins_layer(use, stored.shape) else Slot.OPEN
     if role is Role.ADDEND:
         is_shift = stored.is_vector or ((partner := walks.affine_partner(node)) and partner.shape == stored.shape)
-        return Place(Role.BIAS, slot) if is_shift else Place(Role.DATA, Slot.OPEN)
+        is_mean = node.has(Trait.SUBTRACTS) and walks.on_input(node)
+        return Place(Role.BIAS, slot) if is_shift or is_mean else Place(Role.DATA, Slot.OPEN)
     if walks.slope_sign(node):
         return Place(Role.SLOPE, Slot.NORM if stored.size > 1 else Slot.OPEN)
     if stored.size == 1:
@@ -124,7 +125,7 @@ def adjoins_layer(use: Use, shape: tuple[int, ...]) -> bool:
     node, sizes = use.end.node, [size for size in shape if size > 1]
     if not node or use.role not in (Role.ADDEND, Role.FACTOR) or not walks.is_affine(node) or not sizes:
         return False
-    return walks.follows_norm(node) or (len(sizes) == 1 and walks.layer_before(node) is not None)
+    return walks.follows_norm(node) or (len(sizes) == 1 and walks.follows_layers(node))
 
 
 def usually_holds_a_constant(node: Node) -> bool:

@@ -295,8 +295,8 @@ class Policy:
 
 
 def _is_input_statistic(stored: Stored, use: Use) -> bool:
-    """Whether it has a number for each feature of a graph input: to subtract, to divide by, or to scale and shift."""
+    """Whether it has a number for each feature or pixel of an input, to subtract, divide by, or scale and shift."""
     node = use.end.node
-    if not node or not stored.is_float or not stored.is_vector or stored.size == 1 or not walks.on_input(node):
+    if not node or not stored.is_float or stored.size == 1 or not walks.on_input(node):
         return False
-    return node.has(Trait.SUBTRACTS, Trait.DIVIDES) or walks.affine_partner(node) is not None
+    return node.has(Trait.SUBTRACTS, Trait.DIVIDES) or (stored.is_vector and walks.affine_partner(node) is not None)

@@ -113,7 +113,7 @@ def _why_not_loaded(error: CannotRunError, source: Runner | None, complaint: str
         raise failure(f"ONNX Runtime loads the source but not the model: {error}")
     if complaint and not source and not re.search(r"[Oo]pset|IR version", str(error)):
         raise failure(f"the model is invalid: {complaint}")
-    return f"ONNX Runtime cannot load it: {error}. Try another --device or runtime, or --no-verify"
+    return f"ONNX Runtime cannot load it: {error}. Try another --device or runtime"
 
 
 def _find_finite_run(run: Run) -> None:
@@ -166,7 +166,7 @@ def _why_not_run(run: Run, attempt: Attempt) -> str:
     advice = None
     if loops:
         cause = f"its {loops[0].op} {some(loop.name for loop in loops)} does not stop: {cause}"
-        advice = "To have it stop, --keep the values that decide when, or pass --no-verify"
+        advice = "To have it stop, run `reinit` with --keep for the values that decide when"
     subject = "It does not run"
     if run.source and (loops or not is_over_budget):
         try:

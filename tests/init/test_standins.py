@@ -226,3 +226,10 @@ def test_the_stand_in_of_a_line_takes_nothing_of_it(nodes, slope):
     model = build(f"(float[256,1] x) => (float[256,1] y) {{ {nodes} }}", w=[[slope]], b=[-117.81234])
     result = onnxinit.reinit(model, like_source=True)
     assert result.disclosure.numbers == 0 and arrays(result.model)["b"] == 0
+
+
+def test_a_bias_that_is_cut_at_computed_bounds_leaves_the_other_layers_matched():
+    text = """(float[N,20,16] x) => (float[N,20,16] y) { width = Shape<start=2>(x)  part = Slice(b, zero, width, zero)
+        m = MatMul(x, v)  a = Add(m, part)  y = MatMul(a, w) }"""
+    result = onnxinit.reinit(build(text, b=(48,), v=(16, 16), w=(16, 16), zero=[0]), like_source=True)
+    assert (result.disclosure.measured_on, result.disclosure.layers) == ("made-up inputs", 2)

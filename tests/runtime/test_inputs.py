@@ -83,3 +83,29 @@ def test_when_nothing_runs_the_message_names_the_axis_to_give():
 def test_a_bare_array_as_inputs_is_a_clear_error():
     with pytest.raises(onnxinit.OnnxInitError, match="a name for each array"):
         onnxinit.verify(build("(float[2] x) => (float[2] y) { y = Relu(x) }"), inputs=np.ones(2))
+
+
+@pytest.mark.parametrize("block", [48, 77, 300])
+def test_a_length_fits_any_block(block):
+    text = "(float[1,T] x) => (float[1,U,4] y) { r = Reshape(x, blocks)  y = MatMul(r, w) }"
+    found = onnxinit.verify(build(text, blocks=[1, -1, block], w=(block, 4))).verification
+    assert found.input_shapes["x"][1] % block == 0
+
+
+def test_an_image_fits_the_blocks_of_an_operator():
+    text = "(float[1,1,H,W] x) => (float[1,4,A,B] y) { r = SpaceToDepth<blocksize=5>(x)  y = Conv(r, w) }"
+    assert onnxinit.verify(build(text, w=(4, 25, 1, 1))).verification.input_shapes == {"x": (1, 1, 35, 35)}
+
+
+def test_an_image_fits_a_position_table_with_a_class_token():
+    text = """(float[1,3,H,W] x) => (float[1,T,8] y) { c = Conv<strides=[4,4]>(x, w)  r = Reshape(c, flat)
+        t = Transpose<perm=[0,2,1]>(r)  j = Concat<axis=1>(token, t)  y = Add(j, table) }"""
+    model = build(text, w=(8, 3, 4, 4), flat=[1, 8, -1], token=(1, 1, 8), table=(1, 37, 8))
+    assert onnxinit.verify(model).verification.input_shapes == {"x": (1, 3, 24, 24)}
+
+
+def test_a_text_fills_a_short_position_table():
+    text = """(int64[1,T] x) => (float[1,T,8] y) { e = Gather(words, x)  s = Shape(x)  n = Gather(s, one)
+        r = Range(zero, n, one)  p = Gather(table, r)  y = Add(e, p) }"""
+    model = build(text, words=(50, 8), table=(20, 8), one=1, zero=0)
+    assert onnxinit.verify(model).verification.input_shapes == {"x": (1, 20)}

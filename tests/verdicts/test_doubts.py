@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 from helpers import build, cli, noise, save
 from onnx import helper, numpy_helper
 
@@ -80,3 +81,47 @@ def test_doubts_share_a_glob_unless_that_would_keep_a_learned_tensor(tmp_path, l
     text = f'(float[2,32] x) => (float[2,8] h6) {{ h0 = MatMul(x, "{learned}")  {nodes} }}'
     printed = cli("reinit", save(build(text, **gains, **{learned: (32, 8)}), tmp_path / "m.onnx")).stdout
     assert (printed.count("--keep"), "'block*.gain'" in printed) == ((1, True) if learned == "w" else (6, False))
+
+
+def gaussian(size, deviation):
+    curve = np.exp(-((np.arange(size) - size // 2) ** 2) / 2 / deviation**2)
+    return curve / curve.sum()
+
+
+def prior_centres():
+    levels = [(30, 40, 3), (15, 20, 2), (8, 10, 2), (4, 5, 3)]
+    cells = [(x, y, h, w) for h, w, boxes in levels for y in range(h) for x in range(w) for _ in range(boxes)]
+    return np.array([((x + 0.5) / w, (y + 0.5) / h) for x, y, h, w in cells])
+
+
+FORMULAS = {
+    "between_round_ends": np.geomspace(0.03, 1.7, 16),
+    "between_roots": np.linspace(0.00085**0.5, 0.012**0.5, 100),
+    "a_day": np.array(2 * np.pi / 1440),
+    "short_bell": gaussian(5, 1.1),
+    "bell": gaussian(9, 2),
+    "scaled_blur": 4 * np.outer(gaussian(5, 1), gaussian(5, 1)),
+    "hadamard": scipy.linalg.hadamard(32) / 32**0.5,
+    "small_triangle": np.tril(np.ones((3, 3))),
+    "prior_boxes": prior_centres(),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_formula_is_kept_until_training_moves_it(name):
+    values = FORMULAS[name].astype("f")
+    moved = (values * (1 + 1e-3 * noise(*values.shape))).astype("f")
+    rows = [onnxinit.inspect(build(HEAD + " { y = Mul(x, c) }", c=each)).tensors[0] for each in (values, moved)]
+    assert [row.learned for row in rows] == [False, True]
+
+
+def test_a_bias_after_a_sum_of_products_is_not_doubted():
+    text = HEAD + " { a = MatMul(x, v)  c = MatMul(x, w)  s = Add(a, c)  t = Add(s, b)  y = Tanh(t) }"
+    rows = onnxinit.inspect(build(text, v=(32, 16), w=(32, 16), b=(16,))).tensors
+    assert [row.evidence for row in rows] == ["place"] * 3
+
+
+def test_a_mean_image_is_a_statistic_of_the_input():
+    text = "(float[1,3,8,8] x) => (float y) { c = Sub(x, mean)  y = Conv(c, w) }"
+    row = onnxinit.inspect(build(text, mean=(1, 3, 8, 8), w=(4, 3, 3, 3))).tensors[0]
+    assert (row.role, row.mean) == ("bias", 0) and "training data" in row.reason

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from onnx import ValueInfoProto
 
+from onnxinit.constants.round_numbers import FEW
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value, origin
 from onnxinit.graph.shapes import Undeclared, infer_types
@@ -18,7 +19,8 @@ Axis = tuple[Value, int]
 
 PAGE_TOKENS = 256  # a block of a paged cache must be a multiple of this
 MAX_WINDOW = 64  # A larger number in the arithmetic on sizes is a width.
-MAX_WINDOWS = 4  # that are tried
+MAX_BLOCKS = 4  # that are tried, up to that size and above it
+MAX_CLASS_TOKENS = 2  # that a position table has rows for, beside the patches
 _SYMBOL = "onnxinit:"
 
 
@@ -138,15 +140,15 @@ class Demands:
                 yield from ((at - len(shape), size) for at, size in enumerate(shape) if size > 1)
 
     def sizes_to_try(self, usual: int) -> list[int]:
-        """Sizes that every stride and each window divides, that a dense head fits, and that outlast every kernel."""
+        """Sizes that fit a dense head or a table, that the strides and each block divide, and that outlast kernels."""
         reaches, exact = self._reaches()
         stride = round(max(reach.stride for reach in reaches))
         least = max(usual, *(reach.size_for(2) for reach in reaches))
-        units = [stride * window for window in (1, *self._windows())]
+        units = [stride * block for block in (1, *self._blocks())]
         return list(dict.fromkeys([*exact, *(math.ceil(least / unit) * unit for unit in units)]))
 
     def _reaches(self) -> tuple[list[Reach], list[int]]:
-        """Also return the sizes at which flattened feature maps fit the dense layers that read them."""
+        """Also return the sizes at which feature maps fit the dense layers and the position tables they meet."""
         reach: dict[Value | None, tuple[Reach, int, int]] = {}  # with the last convolution's channels and rank
         exact = []
         for node in self.graph.nodes:
@@ -160,19 +162,52 @@ class Demands:
                 rank = len(kernel)
             elif seen and channels and node.facts.layout == "matmul":
                 cells, rest = divmod(seen.fans.fan_in, channels)
-                side = round(cells ** (1 / rank))
-                if cells > 1 and not rest and side**rank == cells:
-                    exact.append(before.size_for(side))
+                exact += [] if rest else _sizes_for_cells(before, cells, rank)
                 channels = 0
+            for positions in self._table_lengths(node):
+                exact += _sizes_for_cells(before, positions, rank or 1)
             reach |= dict.fromkeys(node.outputs, (before, channels, rank))
         return [Reach(), *(found for found, _, _ in reach.values())], exact
 
-    def _windows(self) -> list[int]:
-        """The small integers that sizes are divided by."""
-        divisors = (origin(node.input(1)) for node in self.graph.nodes if node.has(Trait.DIVIDES) and node.output)
-        found = {stored.constant() for stored in divisors if stored and stored.size == 1 and not stored.is_float}
-        windows = sorted((int(size) for size in found if size and 2 < size <= MAX_WINDOW), reverse=True)
-        return windows[:MAX_WINDOWS]
+    def _blocks(self) -> list[int]:
+        """The numbers that a size may have to be a multiple of. Small ones come first, since the large are widths."""
+        found: set[int] = set()
+        for node in self.graph.nodes:
+            found.add(node.attribute("blocksize", 0))
+            divisor = origin(node.input(1)) if node.has(Trait.DIVIDES) else None
+            if divisor and divisor.size == 1 and not divisor.is_float and not divisor.absent:
+                found.add(int(divisor.read()[0]))
+            found.update(_sizes_after_a_free_one(node))
+        blocks = sorted(size for size in found if size > 2)
+        windows = [size for size in reversed(blocks) if size <= MAX_WINDOW]
+        return windows[:MAX_BLOCKS] + [size for size in blocks if size > MAX_WINDOW][:MAX_BLOCKS]
+
+    @staticmethod
+    def _table_lengths(node: Node) -> list[int]:
+        """The positions that a table has, if the node adds one to its input or looks one up by a count."""
+        for value in node.inputs:
+            stored = origin(value)
+            sizes = [size for size in stored.shape if size > 1] if stored and stored.is_float else []
+            indices = node.input(1) if node.facts.layout == "table" else None
+            if len(sizes) == 2 and (node.has(Trait.ADDS) or (indices and indices.static)):
+                return [sizes[0] - tokens for tokens in range(MAX_CLASS_TOKENS + 1)]
+        return []
+
+
+def _sizes_after_a_free_one(node: Node) -> list[int]:
+    """In a stored shape such as [1, -1, 160], the one that follows the -1, which cuts an axis into blocks."""
+    for stored in map(origin, node.inputs):
+        if stored and stored.dtype.kind == "i" and len(stored.shape) == 1 and stored.size <= FEW and not stored.absent:
+            sizes = stored.read().tolist()
+            if -1 in sizes:
+                return list(sizes[sizes.index(-1) + 1 :][:1])
+    return []
+
+
+def _sizes_for_cells(reach: Reach, cells: int, rank: int) -> list[int]:
+    """The input's size at which a square feature map has so many cells, if there is one."""
+    side = round(max(cells, 0) ** (1 / rank))
+    return [reach.size_for(side)] if cells > 1 and side**rank == cells else []
 
 
 def _kernel(node: Node) -> list[int]:

@@ -71,7 +71,7 @@ def make_values(
     wanted = dtype(value)
     rng = settings.rng
     if wanted is None:
-        raise CannotRunError(f"input {value.name!r} is not a tensor, so no value can be made up. Pass --no-verify")
+        raise CannotRunError(f"input {value.name!r} is not a tensor, so no value can be made up")
     if wanted.kind == "O":
         return np.full(shape, "a", object)
     if wanted.kind == "b":  # A lone flag picks a decoder's branch: the first step goes with an empty past.
