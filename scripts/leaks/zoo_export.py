@@ -175,7 +175,7 @@ def export(name, folder):
                 torch.onnx.export(model, tensors, path, opset_version=18, **options)
 
 
-def quietly(name, folder):
+def quietly(export, name, folder):
     warnings.simplefilter("ignore")
     logging.disable()
     torch.set_num_threads(1)
@@ -185,13 +185,13 @@ def quietly(name, folder):
         export(name, folder)
 
 
-def export_all(names, root):
+def export_all(names, root, export=export):
     """Each gets a process of its own, since some exhaust the memory or never end. A folder that exists is done."""
     torch.onnx.export(torch.nn.Linear(1, 1).eval(), (torch.ones(1),), dynamo=True, verbose=False)  # imports, once
     for name in names:
         if not (root / name).exists():
             (root / name).mkdir(parents=True)
-            process = multiprocessing.get_context("fork").Process(target=quietly, args=(name, root / name))
+            process = multiprocessing.get_context("fork").Process(target=quietly, args=(export, name, root / name))
             process.start()
             process.join(SECONDS)
             process.kill()
