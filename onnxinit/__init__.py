@@ -41,10 +41,10 @@ else:
         "pipeline.signal": "signal",
         "pipeline.strip": "strip",
         "pipeline.verify": "verify",
-        "results": "Action Evidence Status Audit Inspection LayerGain LayerSignal OutputReport PreluResult "
+        "results": "Action Evidence Status Task Audit Inspection LayerGain LayerSignal OutputReport PreluResult "
         "ReinitResult ReluReport Scrubbed "
         "Anonymized Disclosure FolderResult NormReport RefitResult Timing Trainable "
-        "Signal StripResult Survivor TensorReport Verification VerifyResult",
+        "SampleReport Signal StripResult Survivor TensorReport Verification VerifyResult",
     }
     _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
     __all__ = sorted(_MODULES)

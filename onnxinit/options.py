@@ -14,7 +14,8 @@ from onnxinit.draw.rules import DEFAULT_SLOPE, SCHEMES, FactorType, FanRule, Rnd
 from onnxinit.errors import OnnxInitError
 
 if TYPE_CHECKING:
-    from onnxinit.runtime.inputs.user import Inputs, InputShapes
+    from onnxinit.runtime.inputs.samples import SampleSet
+    from onnxinit.runtime.inputs.user import InputShapes
     from onnxinit.storage.write import Progress
 
 Patterns = str | Iterable[str]
@@ -74,6 +75,12 @@ def _check_tolerance(tolerance: float) -> float:
     if not 0 <= tolerance < math.inf:
         raise OnnxInitError(f"The tolerance must be finite and not negative, not {tolerance}. Try --tolerance 0.01.")
     return tolerance
+
+
+def _check_agreement(share: float) -> float:
+    if not 0 <= share <= 1:
+        raise OnnxInitError(f"The agreement is a share from 0 to 1, not {share}. For 99%, pass --agreement 0.99.")
+    return share
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -195,7 +202,16 @@ class CheckOptions(Group):
     tolerance: float | None = option(
         None, "Exit 1 past this relative change from SOURCE or the CPU.", "X", check=_check_tolerance
     )
+    agreement: float | None = option(
+        None, "Exit 1 if under this share of the classes or detections agree.", "P", check=_check_agreement
+    )
     time: bool = option(False, "Time it and SOURCE in turns, and compare their optimized graphs.")
+
+    def gate(self) -> str | None:
+        """The flag of a check that was asked for and compares outputs."""
+        if self.tolerance is not None:
+            return flag_of("tolerance")
+        return flag_of("agreement") if self.agreement is not None else None
 
     def needing_a_source(self) -> str | None:
         """The flag of a check that was asked for and cannot do without --against."""
@@ -211,7 +227,9 @@ class RunOptions(Group):
     section = "Running"
     device: str = option("auto", "auto, cpu, or any installed provider: cuda, tensorrt, webgpu...", "NAME[:N]")
     input_shapes: "InputShapes | None" = option(None, "The shape of a made-up input.", "x:1,3,224,224")
-    inputs: "Inputs | None" = option(None, "A real input, or a test_data_set folder.", "x=data.npy|sr=16000|all.npz")
+    inputs: "SampleSet | None" = option(
+        None, "A real input. verify also takes a set of samples.", "x=data.npy|sr=16000|all.npz|DIR"
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

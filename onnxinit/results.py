@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from onnx import ModelProto
 
+from onnxinit.compare.terms import Task as Task
 from onnxinit.draw.rules import Rule
 
 Action = Literal["drawn", "reset", "kept", "stripped", "refused"]
@@ -97,7 +98,10 @@ class OutputReport:
     std: float | None  # None unless it is a float tensor with values
     peak: float | None
     source_shape: tuple[int, ...] | None = None
-    change: float | None = None  # |output - source's output| / |source's output|
+    change: float | None = None  # what a tolerance is held against; docs/gate.md has its rule
+    task: Task | None = None  # what it seems to hold, if it was compared
+    agreement: float | None = None  # the share of those classes or detections that agree with the source's
+    cosine: float | None = None  # between its vectors and the source's, on average
 
 
 @dataclass(frozen=True)
@@ -294,6 +298,21 @@ class Audit:
 
 
 @dataclass(frozen=True)
+class SampleReport:
+    """The samples that a model was run on, given or made up.
+
+    Example: `onnxinit.verify("model.onnx", "model.onnx", tolerance=0.01).samples.worst`
+    """
+
+    count: int
+    are_made_up: bool
+    median_change: float | None = None  # None if there was nothing to compare with
+    worst: str | None = None  # the name of the sample that moved most
+    worst_change: float | None = None
+    untried: tuple[str, ...] = ()  # what made-up inputs could not reach
+
+
+@dataclass(frozen=True)
 class VerifyResult:
     """What `verify` found.
 
@@ -305,6 +324,8 @@ class VerifyResult:
     audit: Audit | None
     timing: Timing | None = None
     tolerance: float | None = None  # that was asked for
+    agreement: float | None = None  # that was asked for
+    samples: SampleReport | None = None  # under a gate, or if several were given
 
 
 @dataclass(frozen=True)
@@ -355,4 +376,5 @@ class Signal:
     vanishes_at: str | None
     overflows_at: str | None
     device_nodes: int | None = None  # off the CPU: how many of the probe's nodes ran on the device
-    advice: str | None = None  # what would mend a signal that goes wrong, if anything of ours does
+    advice: str | None = None  # what would mend the problem, if anything of ours does
+    problem: str | None = None  # what `verify` fails or warns of in the outputs

@@ -225,13 +225,17 @@ def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     Examples:
       onnxinit verify model.onnx --device cuda
       onnxinit verify int8.onnx --against float.onnx --tolerance 0.05
+      onnxinit verify int8.onnx --against float.onnx --agreement 0.99 --input samples/
       onnxinit verify shared.onnx --against trained.onnx --require-fresh
     """
     if not arguments["against"] and (flag := CheckOptions.of(arguments).needing_a_source()):
         raise click.UsageError(f"{flag} needs --against SOURCE.")
     _start_runtime(arguments)
-    with _printing_partial_results(as_json, quiet, verbose), _progress(quiet, "Verifying"):
-        result = _call("verify", **arguments)
+    with (
+        _printing_partial_results(as_json, quiet, verbose),
+        _progress(quiet, "Verifying", "Samples", "Checking") as bar,
+    ):
+        result = _call("verify", **arguments, progress=bar)
     _print(result, as_json, quiet, verbose)
     _exit_if_unverified(result)
 

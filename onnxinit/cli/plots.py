@@ -11,7 +11,8 @@ from typing import Any
 from onnxinit.cli.text import plain, shortened
 from onnxinit.errors import OnnxInitError
 from onnxinit.results import Signal
-from onnxinit.runtime.inputs.user import Inputs, input_files
+from onnxinit.runtime.inputs.files import input_files
+from onnxinit.runtime.inputs.samples import Inputs
 from onnxinit.storage.load import load
 from onnxinit.storage.paths import require_replaceable
 from onnxinit.storage.stage import staging

@@ -79,7 +79,9 @@ def _measure(filler: Filler, layers: list[Layer], maker: InputMaker) -> _Measure
     except CannotRunError as error:
         raise OnnxInitError(f"--calibrate has to run the model, which fails: {error}.") from error
     rms = {layer: found for layer, tap in taps.items() if (found := observation.number(tap.value)) is not None}
-    return _Measured(rms, not not_finite(observation.outputs) and all(map(math.isfinite, rms.values())))
+    return _Measured(
+        rms, not not_finite(observation.outputs, filler.plan.context) and all(map(math.isfinite, rms.values()))
+    )
 
 
 def _apply(plan: Plan, layers: list[Layer], rms: dict[Layer, float]) -> tuple[LayerGain, ...]:

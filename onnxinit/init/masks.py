@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxinit.compare.terms import DEEP_FILL
 from onnxinit.constants.rebuild import MASK_DEPTH, rebuild
 from onnxinit.constants.round_numbers import Precision
 from onnxinit.draw.encode import Encoded
@@ -10,7 +11,6 @@ from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
 from onnxinit.verdicts.findings import Finding
 
-DEEP = 5000  # No bias is below minus this, so such values are a mask whatever their pattern.
 PLAIN_FILL = 1e4  # for every deep fill that is small enough for the bias to show in its digits
 HUGE_FILL = 1e10  # Beyond it no digit of a bias is left, so the fill stays as it is.
 MAX_SHALLOW_VALUES = 1 << 24  # A shallow mask must show a pattern, for which it is read whole.
@@ -28,7 +28,7 @@ def mask_depth(finding: Finding) -> float | None:
         is_apart = not ((values > -MASK_DEPTH) & (values < -MASK_DEPTH / 2)).any()
         if is_apart and rebuild(values <= -MASK_DEPTH, Precision(0)):
             return MASK_DEPTH
-    return DEEP if lowest <= -DEEP else None
+    return DEEP_FILL if lowest <= -DEEP_FILL else None
 
 
 class Masked:

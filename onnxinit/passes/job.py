@@ -8,7 +8,8 @@ from onnxinit.init.selection import Selection, Shared, select
 from onnxinit.options import Options
 from onnxinit.results import Anonymized, NormReport, ReluReport, Scrubbed
 from onnxinit.runtime.devices import Device
-from onnxinit.runtime.inputs.user import UserInputs, read_user_inputs
+from onnxinit.runtime.inputs.samples import read_user_inputs
+from onnxinit.runtime.inputs.user import UserInputs
 from onnxinit.storage.model import Model
 from onnxinit.structure.context import Context
 from onnxinit.verdicts.findings import Analysis

@@ -11,7 +11,7 @@ from onnxinit.options import Options
 from onnxinit.passes.job import Job
 from onnxinit.results import Verification
 from onnxinit.runtime.devices import Device
-from onnxinit.runtime.inputs.user import input_files
+from onnxinit.runtime.inputs.files import input_files
 from onnxinit.runtime.runner import Runner, Sessions
 from onnxinit.runtime.session import choose_device
 from onnxinit.storage import paths, recipe

@@ -68,9 +68,13 @@ def verify_all(models: Models, against: Models | None = None, **options: Any) ->
     Example: `onnxinit.verify_all("fresh", against="trained", require_fresh=True)`
     """
     folder = Folder.of(models)
+    if isinstance(options.get("inputs"), Iterator):  # Each file needs every sample.
+        options["inputs"] = list(options["inputs"])
     family = Family(_options_of(verify, options), folder.models)
     trained = Folder.of(against, output=folder.root) if against is not None else None
     sources = _namesakes(folder, trained) if trained else {}
+    if trained and folder.is_whole and family.options.checks.gate():
+        _require_every_model(trained, sources)
     found, unsearched = _search(folder, trained) if trained else ({}, ())
     elsewhere = tuple(each for path in found if path not in sources.values() for each in found[path])
     result = FolderResult[VerifyResult](folder.root, (), survivors=elsewhere, unsearched=unsearched)
@@ -98,6 +102,14 @@ def _namesakes(folder: Folder, trained: Folder) -> dict[str, Path]:
     if missing := [name for name in folder.models if name not in sources]:
         raise OnnxInitError(f"The source has no {some(missing)}. Pass the folder that these files were made from.")
     return {name: sources[name] for name in folder.models}
+
+
+def _require_every_model(trained: Folder, sources: dict[str, Path]) -> None:
+    if missing := [name for name, path in trained.models.items() if path not in sources.values()]:
+        raise OnnxInitError(
+            f"Verification failed: the folder lacks the source's {some(missing)}. "
+            "Convert that too, or pass the files that you mean to check."
+        )
 
 
 def _search(folder: Folder, trained: Folder) -> tuple[dict[Path, tuple[Survivor, ...]], tuple[str, ...]]:

@@ -4,6 +4,7 @@ from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
+from onnxinit.compare.outputs import largest_change
 from onnxinit.draw.rules import DEFAULT_SLOPE
 from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.graph.stored import Stored
@@ -16,7 +17,8 @@ from onnxinit.passes.prelu import swap_relus, why_none_swapped
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member, select_as_it_is
 from onnxinit.results import PreluResult
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs
+from onnxinit.runtime.inputs.samples import Inputs
+from onnxinit.runtime.inputs.user import InputShapes, UserInputs
 from onnxinit.runtime.runner import Runner
 from onnxinit.storage import recipe
 from onnxinit.storage.ledger import NewLedger
@@ -26,7 +28,6 @@ from onnxinit.storage.tensors import nbytes_of
 from onnxinit.storage.write import Progress
 from onnxinit.structure.context import Context
 from onnxinit.verification.advice import failure
-from onnxinit.verification.compare import largest_change
 from onnxinit.verification.health import require_no_overflow
 from onnxinit.verification.run import Run, verify_output
 
@@ -140,12 +141,12 @@ def _require_same_function(run: Run, source: Runner, zeroed: Runner) -> None:
         return
     source.sessions.release()
     try:
-        change = largest_change(zeroed.run(run.inputs), expected)
+        change = largest_change(zeroed.run(run.inputs), expected, source.context.output_terms)
     except CannotRunError as error:
         run.doubt(f"It runs, but its copy with slopes of 0 does not: {error}")
         return
     if not change <= TOLERANCE:  # which is also true of NaN
         problem = f"with slopes of 0 the outputs are {change:.2g} away from the source's"
         raise failure(problem, "Leave a Relu with --keep")
-    run.compare_with(expected)
+    run.compare_with(expected, source)
     run.verification = replace(run.verification, zero_slope_change=change)

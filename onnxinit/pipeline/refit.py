@@ -23,7 +23,8 @@ from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member, select_as_it_is
 from onnxinit.results import RefitResult, Trainable
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs
+from onnxinit.runtime.inputs.samples import Inputs
+from onnxinit.runtime.inputs.user import InputShapes, UserInputs
 from onnxinit.runtime.runner import Runner
 from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load

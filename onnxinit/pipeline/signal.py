@@ -1,17 +1,23 @@
 """`signal`: the scale of each layer's output."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.graph import walks
 from onnxinit.options import RunOptions
 from onnxinit.results import Signal
-from onnxinit.runtime.devices import CPU
+from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, read_user_inputs
+from onnxinit.runtime.inputs.samples import Inputs, read_user_inputs
+from onnxinit.runtime.inputs.user import InputShapes
+from onnxinit.runtime.runner import Sessions
 from onnxinit.runtime.session import choose_device
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.structure.context import Context
+from onnxinit.verification.advice import advice_for
+from onnxinit.verification.health import describe_overflow, useless_outputs
+from onnxinit.verification.run import verify_run
 from onnxinit.verification.signal import measure_signal
 
 BATCH = 8  # where the batch size is free. On one sample, half of a dense layer's units would look dead.
@@ -30,11 +36,38 @@ def signal(
     maker = InputMaker(context, read_user_inputs(context.graph, options))
     if not any(map(walks.has_weight, context.graph.nodes)):
         raise OnnxInitError("The model has no convolution, matrix product or lookup with a weight tensor to measure.")
-    if runs_on.is_optional:
+    measured = _measure(context, maker, runs_on)
+    problem = _judge(context, maker, runs_on)
+    if not problem:
+        return measured
+    vanishes_at = measured.vanishes_at or _first_dead_layer(measured)
+    return replace(measured, problem=problem, advice=advice_for(context.model.proto), vanishes_at=vanishes_at)
+
+
+def _measure(context: Context, maker: InputMaker, device: Device) -> Signal:
+    if device.is_optional:
         with suppress(CannotRunError):
-            return measure_signal(context, maker, maker.guesses(BATCH, large=True), runs_on)
-        runs_on = CPU
+            return measure_signal(context, maker, maker.guesses(BATCH, large=True), device)
+        device = CPU
     try:
-        return measure_signal(context, maker, maker.guesses(BATCH, large=True), runs_on)
+        return measure_signal(context, maker, maker.guesses(BATCH, large=True), device)
     except CannotRunError as error:
         raise CannotRunError(f"The probe copy of the model does not run: {error}.") from error
+
+
+def _judge(context: Context, maker: InputMaker, device: Device) -> str | None:
+    """Say what `verify` finds wrong with the outputs."""
+    with Sessions(device) as sessions:
+        try:
+            run = verify_run(sessions.runner(context), None, maker, is_ours=False)
+        except OnnxInitError as error:
+            return str(error).removesuffix(".")
+        overflow = describe_overflow(run, context)
+        if overflow:
+            return overflow[0].upper() + overflow[1:]
+        return useless_outputs(run) if run.outputs else (run.verification.reason or "").removesuffix(".")
+
+
+def _first_dead_layer(measured: Signal) -> str | None:
+    """One layer of zeros may be a residual branch that starts so. It is death only if the outputs suffer."""
+    return next((layer.name for layer in measured.layers if layer.rms == 0 or layer.dead == 1), None)

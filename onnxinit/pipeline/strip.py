@@ -21,7 +21,8 @@ from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member
 from onnxinit.results import StripResult
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, UserInputs
+from onnxinit.runtime.inputs.samples import Inputs
+from onnxinit.runtime.inputs.user import InputShapes, UserInputs
 from onnxinit.runtime.runner import Runner
 from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load

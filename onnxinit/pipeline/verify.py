@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from onnxinit.audit.interface import interface_changes
-from onnxinit.audit.outputs import outputs_match
 from onnxinit.audit.survivors import Search
+from onnxinit.compare.outputs import largest_change
 from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.graph import walks
 from onnxinit.options import CheckOptions, Options
@@ -12,17 +12,19 @@ from onnxinit.pipeline.family import Member
 from onnxinit.results import Audit, Survivor, Timing, VerifyResult
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import Inputs, InputShapes, read_user_inputs
-from onnxinit.runtime.outputs import Outputs, floats_in
+from onnxinit.runtime.inputs.samples import Samples, SampleSet
+from onnxinit.runtime.inputs.user import InputShapes
 from onnxinit.runtime.runner import Runner, Sessions
 from onnxinit.runtime.session import choose_device
 from onnxinit.storage.load import ModelLike, load
+from onnxinit.storage.write import Progress
 from onnxinit.structure.context import Context
 from onnxinit.verdicts.findings import Analysis
-from onnxinit.verification.compare import largest_change
+from onnxinit.verification.gate import Gate
 from onnxinit.verification.health import require_finite_on_zeros, require_no_overflow, warn_of_useless_outputs
+from onnxinit.verification.likeness import outputs_match
 from onnxinit.verification.run import SKIPPED, Run, verify_run
-from onnxinit.verification.tolerance import Side, require_close, run_on_more_inputs, take_worst_input
+from onnxinit.verification.trials import given_trials, made_up_trials
 
 CPU_TOLERANCE = 1e-2  # relative; wide enough for float16
 
@@ -33,17 +35,20 @@ def verify(
     *,
     require_fresh: bool = False,
     tolerance: float | None = None,
+    agreement: float | None = None,
     time: bool = False,
     device: str = "auto",
-    inputs: Inputs | None = None,
+    inputs: SampleSet | None = None,
     input_shapes: InputShapes | None = None,
+    progress: Progress | None = None,
 ) -> VerifyResult:
     """Run a model as its users will, and raise OnnxInitError if it is invalid, not finite or not as declared.
 
     With `against`, also compare the two, and look for that model's learned values in this one. With `require_fresh`,
     finding one is an error, as are outputs that match and a source without weights. With `tolerance`, it is an error
-    if the outputs are further than that from the source's, or without a source from those on the CPU. With `time`,
-    both models are timed in turns.
+    if the outputs are further than that from the source's, or without a source from those on the CPU. With
+    `agreement`, it is an error if a smaller share of the classes or detections agree. `inputs` may be a set of samples,
+    which `progress` counts. With `time`, both models are timed in turns.
 
     Example: `onnxinit.verify("fresh.onnx", against="model.onnx", require_fresh=True)`
     """
@@ -60,12 +65,13 @@ def verify_file(
 
     # Load.
     context = Context(load(member.model))
-    maker = InputMaker(context, read_user_inputs(context.graph, member.options.run, member.family.input_names))
+    samples = Samples(context.graph, member.options.run, member.family.input_names)
+    maker = InputMaker(context, samples.first.user)
     source = Context(load(against)) if against is not None else None
 
     # Audit the stored values.
     audit = audit_of(context, source, in_files) if source else None
-    result = VerifyResult(context.model.path, SKIPPED, audit, tolerance=checks.tolerance)
+    result = VerifyResult(context.model.path, SKIPPED, audit, tolerance=checks.tolerance, agreement=checks.agreement)
 
     try:
         # Run it, then its source, and then itself on the CPU.
@@ -77,18 +83,21 @@ def verify_file(
             require_finite_on_zeros(run)
             warn_of_useless_outputs(run)
             device = sessions.device  # Under `auto`, the CPU may have taken over.
-            if run.source and audit and _compare_with_source(run, run.source, checks.tolerance):
+            has_trials = bool(run.outputs and (checks.gate() or samples.are_several))
+            sessions.holds_several = has_trials
+            if run.source and audit and _compare_with_source(run, run.source, has_trials):
                 audit = replace(audit, outputs_match=bool(audit.learned_tensors))
+            gate = _run_trials(run, samples, member.options) if has_trials else None
             if not device.is_cpu:
                 _compare_with_cpu(run)
-        result = replace(result, verification=run.verification, audit=audit)
+        report = gate.report() if gate else None
+        result = replace(result, verification=run.verification, audit=audit, samples=report)
 
         # Apply the gates.
         if checks.require_fresh and audit:
             _require_freshness(audit)
-        if checks.tolerance is not None:
-            theirs = Side(source, device) if source else Side(context, CPU)
-            require_close(run, checks.tolerance, Side(context, device), theirs)
+        if gate and report:
+            gate.require(checks, report)
     except OnnxInitError as error:
         if checks.require_fresh and result.verification is SKIPPED and audit and audit.survivors:
             error.args = (f"{error} Also, {_survivors(audit)}.",)
@@ -104,28 +113,37 @@ def _require_something_to_compare(checks: CheckOptions, has_source: bool, device
         return
     if flag := checks.needing_a_source():
         raise OnnxInitError(f"{flag} needs the trained model. Pass --against SOURCE.")
-    if checks.tolerance is not None and device.is_cpu:
-        raise OnnxInitError("--tolerance needs something to compare with. Pass --against SOURCE, or another --device.")
+    if (flag := checks.gate()) and device.is_cpu:
+        raise OnnxInitError(f"{flag} needs something to compare with. Pass --against SOURCE, or another --device.")
 
 
-def _compare_with_source(run: Run, source: Runner, tolerance: float | None) -> bool:
+def _compare_with_source(run: Run, source: Runner, keeps_subject_open: bool) -> bool:
     """Return whether the model computes what its source does."""
-    more = run_on_more_inputs(run) if tolerance is not None else {}
-    run.subject.close()
+    if not keeps_subject_open:
+        run.subject.close()
+    source.restart_random_operators()
     expected = source.finite_outputs(run.inputs) if run.outputs else None
     if not expected:
         return False
-    run.compare_with(expected)
-    run.change = largest_change(run.outputs, expected)
-    is_match = _is_match(run, expected)
-    if tolerance is not None:
-        take_worst_input(run, source, more, expected, tolerance)
-    return is_match
+    run.compare_with(expected, source)
+    return outputs_match(run, source, expected)
 
 
-def _is_match(run: Run, expected: Outputs) -> bool:
-    pairs = [(floats_in(run.outputs.get(name)), floats_in(output)) for name, output in expected.items()]
-    return outputs_match(pairs, [floats_in(value) for value in run.inputs.values()])
+def _run_trials(run: Run, samples: Samples, options: Options) -> Gate:
+    """Without a source, a gate compares the device with the CPU."""
+    with Sessions(CPU, light=False) as on_cpu:
+        reference = run.source or (on_cpu.runner(run.subject.context) if options.checks.gate() else None)
+        gate = Gate(run, reference)
+        if samples.are_several or not run.maker.makes_up_values:
+            gate.run_all(given_trials(run, samples), options.write.progress, samples.expected)
+        else:
+            trials = made_up_trials(run)
+            gate.run_all(trials, options.write.progress, len(trials))
+    for trial in gate.telling_trials():
+        is_checked = trial.maker.user is run.maker.user and trial.guess == run.guess
+        if not is_checked:
+            require_no_overflow(replace(run, maker=trial.maker, guess=trial.guess), where=f"on {trial.name}, ")
+    return gate
 
 
 def _compare_with_cpu(run: Run) -> None:
@@ -136,11 +154,9 @@ def _compare_with_cpu(run: Run) -> None:
     expected = run.subject.finite_outputs(run.inputs)
     if not expected:
         return
-    difference = largest_change(run.outputs, expected)
+    difference = largest_change(run.outputs, expected, run.subject.context.output_terms)
     run.verification = replace(run.verification, cpu_difference=difference)
-    if not run.source:
-        run.change = difference
-    if not difference <= CPU_TOLERANCE:  # which is also true of NaN
+    if difference > CPU_TOLERANCE:
         run.warn(f"The outputs on {device.name} are {difference:.2g} away from those on the CPU.")
 
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxinit.compare.terms import DEEP_FILL, is_float
 from onnxinit.graph.stored import Array
+from onnxinit.structure.context import Context
 
 Outputs = Mapping[str, Any]
 
@@ -18,7 +20,7 @@ def floats_in(output: Any) -> Array | None:
     if isinstance(output, list):
         parts = [part.ravel() for part in map(floats_in, output) if part is not None]
         return np.concatenate(parts) if parts else None
-    if isinstance(output, np.ndarray) and "float" in output.dtype.name and output.size:
+    if isinstance(output, np.ndarray) and is_float(output) and output.size:
         return output.astype(np.float64)
     return None
 
@@ -27,14 +29,21 @@ def rms(values: Array) -> float:
     return math.sqrt(np.einsum("i,i", values.ravel(), values.ravel()) / values.size)
 
 
-def not_finite(outputs: Outputs) -> list[str]:
-    """The names of those that hold NaN or an infinity."""
-    names = []
-    for name, output in outputs.items():
-        values = floats_in(output)
-        if values is not None and not np.isfinite(values).all():
-            names.append(name)
-    return names
+def not_finite(outputs: Outputs, context: Context) -> list[str]:
+    """The names of this model's outputs that hold NaN, or an infinity that is no mask's fill."""
+    return [name for name, output in outputs.items() if not _is_finite(output, name, context)]
+
+
+def _is_finite(output: Any, name: str, context: Context) -> bool:
+    values = output if isinstance(output, np.ndarray) and is_float(output) else floats_in(output)
+    if values is None:
+        return True
+    is_finite = np.isfinite(values)
+    if is_finite.all():
+        return True
+    stored = context.output_terms[name].fills
+    fills = [-math.inf if fill <= -DEEP_FILL else fill for fill in stored]  # Float16 cannot hold a deep one.
+    return bool(is_finite.any() and np.isin(values[~is_finite].astype(np.float64), fills).all())
 
 
 def shape_of_output(output: Any) -> tuple[int, ...]:

@@ -10,7 +10,9 @@ from onnxinit.errors import CannotRunError
 from onnxinit.runtime.child import OutOfTimeError
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import Arrays, Guess, InputMaker
+from onnxinit.runtime.inputs.user import cast_to
 from onnxinit.runtime.outputs import Outputs, not_finite
+from onnxinit.runtime.seeds import random_nodes, with_seeds
 from onnxinit.runtime.session import Session, session_for
 from onnxinit.storage.model import Model
 from onnxinit.storage.payloads import Absent
@@ -42,6 +44,7 @@ class Sessions(ExitStack):
         self.light = light
         self.threads = threads
         self.may_never_stop = False  # set from the graph, before the first run
+        self.holds_several = False  # off the CPU too, for models that take many turns
         self._runners: list[Runner] = []
         self.callback(self.release)
 
@@ -89,9 +92,10 @@ class Runner:
         if _lacks_values(self.model):
             raise NoWeightsError("it has no weights. `onnxinit reinit` fills it")
         shared = self.sessions
-        if not shared.device.is_cpu:
+        if not shared.device.is_cpu and not shared.holds_several:
             shared.release()
-        session = session_for(self.model, shared.device, shared.light, from_file=True, threads=shared.threads)
+        model = with_seeds(self.model)
+        session = session_for(model, shared.device, shared.light, from_file=True, threads=shared.threads)
         return self._stack.enter_context(session)
 
     @property
@@ -108,9 +112,17 @@ class Runner:
         """Return the outputs, if it runs and they are finite."""
         with suppress(CannotRunError):
             outputs = self.run(inputs, is_retry)
-            if not not_finite(outputs):
+            if not self.not_finite(outputs):
                 return outputs
         return None
+
+    def not_finite(self, outputs: Outputs) -> list[str]:
+        return not_finite(outputs, self.context)
+
+    def restart_random_operators(self) -> None:
+        """Have the next run draw what the first one did."""
+        if random_nodes(self.model.proto):
+            self.close()
 
     def try_guesses(self, maker: InputMaker, guesses: Iterable[Guess], safe_size: int = 0) -> Iterator[Attempt]:
         """Run it on one guess after another, for as long as the caller asks and a loop has not run out of time.
@@ -141,10 +153,11 @@ def _lacks_values(model: Model) -> bool:
 
 
 def as_inputs_of(model: Model, inputs: Arrays) -> Arrays:
-    """Floats are cast to this model's types, so that a float16 copy takes its source's inputs."""
+    """Numbers are cast to this model's types, so that a copy in float16 or int32 takes its source's inputs."""
     types = {info.name: info.type.tensor_type.elem_type for info in model.proto.graph.input}
-    cast = dict(inputs)
+    fitted = dict(inputs)
     for name, value in inputs.items():
-        if isinstance(value, np.ndarray) and "float" in value.dtype.name and types.get(name):
-            cast[name] = value.astype(dtype_of(types[name]), copy=False)
-    return cast
+        if isinstance(value, np.ndarray) and types.get(name) and value.dtype != dtype_of(types[name]):
+            cast = cast_to(value, dtype_of(types[name]))
+            fitted[name] = value if cast is None else cast
+    return fitted

@@ -3,11 +3,13 @@
 from collections.abc import Container
 from functools import cached_property
 
+from onnxinit.compare.terms import Terms
 from onnxinit.graph.index import index
 from onnxinit.graph.nodes import Graph, Value
 from onnxinit.graph.shapes import Shapes
 from onnxinit.storage.model import Model
 from onnxinit.structure.channels import Channels, find_channels
+from onnxinit.structure.output_terms import find_output_terms
 from onnxinit.structure.quantization import Quantization
 
 
@@ -38,3 +40,7 @@ class Context:
     @cached_property
     def channels(self) -> dict[Value, Channels]:
         return find_channels(self.graph, self.shapes)
+
+    @cached_property
+    def output_terms(self) -> dict[str, Terms]:
+        return find_output_terms(self.graph)

@@ -2,15 +2,17 @@
 
 import numpy as np
 
+from onnxinit.compare.outputs import largest_change
+from onnxinit.compare.terms import DEEP_FILL
 from onnxinit.errors import CannotRunError, some
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value, origin
+from onnxinit.graph.stored import Array
 from onnxinit.ops.facts import Trait
-from onnxinit.runtime.outputs import floats_in, not_finite, rms
+from onnxinit.runtime.outputs import floats_in, rms
 from onnxinit.storage import recipe
 from onnxinit.structure.context import Context
 from onnxinit.verification.advice import advice_for, failure
-from onnxinit.verification.compare import largest_change
 from onnxinit.verification.overflow import first_overflow
 from onnxinit.verification.run import Run
 from onnxinit.verification.signal import EXPLODED_RMS, VANISHED_RMS
@@ -34,13 +36,13 @@ def describe_overflow(run: Run, context: Context) -> str | None:
     return f"the activations leave float16's range at {node.name!r}, which spoils the outputs on a GPU"
 
 
-def require_no_overflow(run: Run, unless_source_overflows: bool = False) -> None:
+def require_no_overflow(run: Run, unless_source_overflows: bool = False, where: str = "") -> None:
     problem = describe_overflow(run, run.subject.context)
     if not problem:
         return
     theirs = describe_overflow(run, run.source.context) if unless_source_overflows and run.source else None
     if not theirs:
-        raise failure(problem, advice_for(run.subject.model.proto) or "Keep that part of the model in float32")
+        raise failure(where + problem, advice_for(run.subject.model.proto) or "Keep that part of the model in float32")
     if theirs == problem:
         run.warn(f"As in the source, {problem}.")
     else:
@@ -54,7 +56,7 @@ def require_finite_on_zeros(run: Run) -> None:
         return
     inputs = run.inputs | blank
     try:
-        names = not_finite(run.subject.run(inputs))
+        names = run.subject.not_finite(run.subject.run(inputs))
     except CannotRunError:
         return
     if names and run.source.finite_outputs(inputs):
@@ -69,7 +71,7 @@ def _is_varied(value: object) -> bool:
 
 
 def warn_of_useless_outputs(run: Run) -> None:
-    problem = _useless_outputs(run)
+    problem = useless_outputs(run)
     if problem:
         if run.maker.makes_up_values:
             problem += " (on made-up inputs)"
@@ -77,13 +79,13 @@ def warn_of_useless_outputs(run: Run) -> None:
         run.warn(f"{problem}. {advice}." if advice else f"{problem}.")
 
 
-def _useless_outputs(run: Run) -> str | None:
+def useless_outputs(run: Run) -> str | None:
     graph = run.subject.context.graph
     sizes = {}
     for output in graph.main.outputs:
         values = floats_in(run.outputs.get(output.name))
-        if values is not None and _is_from_layers(output):
-            sizes[output] = rms(values)
+        if values is not None and is_from_layers(output):
+            sizes[output] = rms(values[values > -DEEP_FILL] if _has_mask(run, output, values) else values)
     if not sizes:
         return None
     largest = max(sizes, key=lambda output: sizes[output])
@@ -97,15 +99,21 @@ def _useless_outputs(run: Run) -> str | None:
     return None
 
 
+def _has_mask(run: Run, output: Value, values: Array) -> bool:
+    if not values.min() <= -DEEP_FILL < values.max():
+        return False
+    return min(run.subject.context.output_terms[output.name].fills, default=0) <= -DEEP_FILL
+
+
 def _ignores_its_inputs(run: Run) -> bool:
     inputs = run.maker.make(run.guess._replace(seed=run.guess.seed + 1))
     if all(np.array_equal(value, run.inputs[name]) for name, value in inputs.items()):
         return False
     outputs = run.subject.finite_outputs(inputs)
-    return outputs is not None and largest_change(outputs, run.outputs) < INDEPENDENT
+    return outputs is not None and largest_change(outputs, run.outputs, run.subject.context.output_terms) < INDEPENDENT
 
 
-def _is_from_layers(output: Value) -> bool:
+def is_from_layers(output: Value) -> bool:
     """Whether a layer or a subgraph comes before it, which a constant output or a passed-on input lacks."""
     before = walks.walk(walks.computing([output]), lambda node: walks.computing(node.inputs))
     return any(walks.has_weight(node) or node.bodies or node.link for node in before)

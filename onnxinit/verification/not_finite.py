@@ -10,7 +10,6 @@ from onnxinit.graph.nodes import Graph
 from onnxinit.results import Signal
 from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.outputs import not_finite
 from onnxinit.runtime.runner import Attempt, Runner, Sessions
 from onnxinit.storage import recipe
 from onnxinit.verification.advice import advice_for, failure
@@ -24,7 +23,7 @@ def not_finite_error(subject: Runner, maker: InputMaker, attempt: Attempt) -> On
 
 def require_inputs_may_be_the_cause(subject: Runner, maker: InputMaker, attempt: Attempt) -> None:
     """With no source to compare, raise if our made-up inputs cannot be the cause."""
-    names = some(not_finite(attempt.outputs))
+    names = some(subject.not_finite(attempt.outputs))
     if broken := _tensor_with_nan(subject.context.graph):
         raise failure(f"output {names} is not finite, since {broken!r} holds NaN", "Export the model again")
     device = subject.sessions.device
@@ -59,7 +58,7 @@ def _large_peaks(signal: Signal | None) -> list[float]:
 
 def _error(subject: Runner, attempt: Attempt, signal: Signal | None) -> OnnxInitError:
     proto = subject.model.proto
-    problem = f"output {some(not_finite(attempt.outputs))} is not finite"
+    problem = f"output {some(subject.not_finite(attempt.outputs))} is not finite"
     advice = advice_for(proto)
     if signal and (layer := signal.overflows_at or signal.explodes_at):
         problem += f". The signal first goes out of range at {layer!r}"

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from onnx import TensorProto
 
+from onnxinit.compare.terms import DEEP_FILL
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value
 from onnxinit.graph.shapes import dtype
@@ -28,7 +29,7 @@ class OverflowCheck:
         self._context = context
         self._maker = maker
         self._watched = _float16_values(context)
-        self.taps = [Tap(value, _report_peak) for value in self._watched]
+        self.taps = [Tap(value, self._report_peak) for value in self._watched]
 
     def too_large(self, observation: Observation) -> list[Value]:
         """The values that float16 cannot hold and float32 can."""
@@ -43,11 +44,40 @@ class OverflowCheck:
         for value in values:
             if value.is_output or self._watched[value].facts.kind in (Kind.LAYER, Kind.NORM):
                 return self._watched[values[0]]
-        taps = [Tap(value, _overflow) for value in values]
+        taps = [Tap(value, self._overflow) for value in values]
         spoiled = observe(self._context, taps, self._maker, [observation.guess])
         if all(_is_unharmed(spoiled.outputs[name], output) for name, output in observation.outputs.items()):
             return None
         return self._watched[values[0]]
+
+    def _sizes(self, point: TapPoint) -> Tensor:
+        """A mask's fill may well reach minus infinity on its way to a softmax or an output, so the sign counts."""
+        if (point.node.has(Trait.AFFINE) and walks.feeds_softmax(point.node)) or self._may_hold_fill(point.node):
+            return point.output
+        return point.output.abs()
+
+    def _may_hold_fill(self, node: Node) -> bool:
+        """Whether it only casts, scales or shifts the values of an output that has a mask's fill."""
+
+        def is_plain(each: Node) -> bool:
+            return walks.moves(each) or walks.is_affine(each)
+
+        if not is_plain(node):
+            return False
+        terms = self._context.output_terms
+        reached = [each.output for each in (node, *walks.downstream(node.output, is_plain)) if is_plain(each)]
+        fills = (fill for value in reached if value and value.name in terms for fill in terms[value.name].fills)
+        return min(fills, default=0) <= -DEEP_FILL
+
+    def _report_peak(self, point: TapPoint) -> None:
+        point.report(self._sizes(point).max(), _PEAK)
+
+    def _overflow(self, point: TapPoint) -> None:
+        """Make the values that are too large infinite, as float16 would."""
+        sizes = self._sizes(point)
+        point.report(sizes.max(), _PEAK)
+        limit = sizes.beside(FLOAT16_LIMIT).reshape()
+        point.output = point.output / sizes.is_below(limit)
 
 
 def first_overflow(context: Context, maker: InputMaker, guess: Guess) -> Node | None:
@@ -76,25 +106,6 @@ def _may_grow(node: Node) -> bool:
     return not (is_bounded or is_copy or is_weight or node.link or node.bodies)
 
 
-def _sizes(point: TapPoint) -> Tensor:
-    """A mask's fill may well reach minus infinity on its way to a softmax, so there the sign counts."""
-    if point.node.has(Trait.AFFINE) and walks.feeds_softmax(point.node):
-        return point.output
-    return point.output.abs()
-
-
-def _report_peak(point: TapPoint) -> None:
-    point.report(_sizes(point).max(), _PEAK)
-
-
-def _overflow(point: TapPoint) -> None:
-    """Make the values that are too large infinite, as float16 would."""
-    sizes = _sizes(point)
-    point.report(sizes.max(), _PEAK)
-    limit = sizes.beside(FLOAT16_LIMIT).reshape()
-    point.output = point.output / sizes.is_below(limit)
-
-
 def _is_unharmed(output: object, exact: object) -> bool:
     """The change is held against the standard deviation, so that an offset hides nothing."""
     new = floats_in(output)
@@ -103,4 +114,6 @@ def _is_unharmed(output: object, exact: object) -> bool:
         return True
     if new is None or new.shape != old.shape:
         return False
+    is_unmasked = old > -DEEP_FILL if old.max() > -DEEP_FILL else np.isfinite(old)
+    new, old = new[is_unmasked], old[is_unmasked]
     return bool(rms(new - old) <= HARMLESS_CHANGE * (old.std() or rms(old)))

@@ -6,19 +6,20 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx
 
+from onnxinit.compare.outputs import Comparer
 from onnxinit.errors import NAMES_SHOWN, CannotRunError, some
 from onnxinit.results import Verification
 from onnxinit.runtime.child import CrashError, OutOfMemoryError, OutOfTimeError
 from onnxinit.runtime.inputs.maker import Arrays, Guess, InputMaker
 from onnxinit.runtime.inputs.user import UserInputs
 from onnxinit.runtime.limits import open_loops
-from onnxinit.runtime.outputs import Outputs, not_finite
+from onnxinit.runtime.outputs import Outputs
 from onnxinit.runtime.runner import Attempt, NoWeightsError, Runner
 from onnxinit.runtime.session import MESSAGE_LENGTH
 from onnxinit.storage.model import Model
 from onnxinit.verification.advice import failure
-from onnxinit.verification.compare import describe, mismatches
 from onnxinit.verification.not_finite import not_finite_error, require_inputs_may_be_the_cause
+from onnxinit.verification.reports import describe, mismatches
 
 _OVER_BUDGET = (OutOfTimeError, OutOfMemoryError)
 SKIPPED = Verification("skipped")
@@ -35,7 +36,6 @@ class Run:
     guess: Guess = field(default_factory=Guess)
     inputs: Arrays = field(default_factory=dict)
     outputs: Outputs = field(default_factory=dict)
-    change: float | None = None  # from the outputs that it was compared with
 
     def warn(self, warning: str) -> None:
         self.verification = replace(self.verification, warnings=(*self.verification.warnings, warning))
@@ -44,9 +44,11 @@ class Run:
         """Neither pass nor fail it."""
         self.verification = replace(self.verification, status="unverified", reason=f"{reason}.")
 
-    def compare_with(self, expected: Outputs) -> None:
-        """Have the report on each output say how far it is from these."""
-        self.verification = replace(self.verification, outputs=describe(self.outputs, expected))
+    def compare_with(self, expected: Outputs, reference: Runner) -> float:
+        """Have the report on each output say how far it is from the reference's, and return the largest change."""
+        differences = Comparer(reference.context.output_terms).compare(self.outputs, expected)
+        self.verification = replace(self.verification, outputs=describe(self.outputs, expected, differences))
+        return max((each.change for each in differences.values()), default=0)
 
 
 def verify_output(subject: Runner, source: Runner, user: UserInputs) -> Run:
@@ -126,7 +128,7 @@ def _find_finite_run(run: Run) -> None:
             if _is_hopeless(run, attempt):
                 run.doubt(f"{reasons[-1]}. {run.maker.advice()}")
                 return
-        elif not not_finite(attempt.outputs):
+        elif not run.subject.not_finite(attempt.outputs):
             _accept(run, attempt)
             return
         elif run.source and run.source.finite_outputs(attempt.inputs, attempt.is_retry):
@@ -139,7 +141,7 @@ def _find_finite_run(run: Run) -> None:
         run.doubt(f"Neither it nor its source gives finite outputs on these inputs. {run.maker.advice()}")
     else:
         require_inputs_may_be_the_cause(run.subject, run.maker, first_not_finite)
-        names = some(not_finite(first_not_finite.outputs))
+        names = some(run.subject.not_finite(first_not_finite.outputs))
         run.doubt(f"Output {names} is not finite, which the made-up inputs may be the cause of. Pass --input")
 
 
@@ -176,7 +178,7 @@ def _why_not_run(run: Run, attempt: Attempt) -> str:
         except CannotRunError:
             subject = "Like its source, it does not run"
         else:
-            if not not_finite(outputs):
+            if not run.source.not_finite(outputs):
                 raise failure(f"the source runs but the model does not: {cause}", advice) from attempt.error
     shapes = [f"{name}:{list(np.shape(value))}" for name, value in attempt.inputs.items()]
     if len(shapes) > NAMES_SHOWN:

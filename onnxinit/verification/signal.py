@@ -17,7 +17,6 @@ from onnxinit.runtime.probe.graph import Tap, TapPoint
 from onnxinit.runtime.probe.observe import Observation, observe
 from onnxinit.structure.context import Context
 from onnxinit.structure.quantization import is_one_sided
-from onnxinit.verification.advice import advice_for
 from onnxinit.verification.overflow import OverflowCheck
 
 # Layers are built for an RMS near 1. The squares of these limits are near the ends of float16's range.
@@ -60,7 +59,6 @@ def measure_signal(
         vanishes_at=next((name for name, size in sizes if 0 < size < VANISHED_RMS), None),
         overflows_at=_last_layer_up_to(overflowing, list(outputs)).name if overflowing else None,
         device_nodes=observation.device_nodes,
-        advice=advice_for(context.model.proto),
     )
 
 

@@ -20,7 +20,7 @@ import onnxinit
 from onnxinit.graph.index import index
 from onnxinit.options import RunOptions
 from onnxinit.runtime.inputs.maker import InputMaker
-from onnxinit.runtime.inputs.user import read_user_inputs
+from onnxinit.runtime.inputs.samples import read_user_inputs
 from onnxinit.storage.load import load
 from onnxinit.structure.context import Context
 from onnxinit.structure.quantization import Quantization, is_one_sided

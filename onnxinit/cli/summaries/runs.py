@@ -8,11 +8,15 @@ from onnxinit.cli.text import Line, counted, number
 def verify(result: results.VerifyResult, verbose: bool) -> Blocks:
     if result.verification.status != "skipped":  # as it is in the partial result of a failure
         yield from verification(result.verification, verbose)
+    if result.samples:
+        yield Line("Samples", _samples(result.samples))
     if audit := result.audit:
         yield from listed("Interface", audit.interface_changes or ["the same as the source's"], verbose)
     if result.tolerance is not None:
         yield Line("Tolerance", f"{100 * result.tolerance:g}% of each output's size")
-    if audit and (verbose or result.tolerance is None):  # A conversion is meant to keep its source's weights.
+    if result.agreement is not None:
+        yield Line("Agreement", f"at least {percent(result.agreement)} of the classes or detections")
+    if audit and (verbose or (result.tolerance is None and result.agreement is None)):  # A conversion keeps them.
         yield Line("Survivors", f"{len(audit.survivors)} of {counted(audit.learned_tensors, 'learned tensor')}")
         yield from listed("", [f"{each.name}, in {each.found_in}" for each in audit.survivors], verbose)
         if audit.unexplained:
@@ -58,4 +62,17 @@ def _output(output: results.OutputReport) -> str:
         parts.append(f"the source's is {shape_text(output.source_shape)}")
     if output.change is not None:
         parts.append(f"moved by {percent(output.change)}")
+    if output.agreement is not None:
+        measure = "top-1 agreement" if output.task == "classes" else "matched boxes"
+        parts.append(f"{measure} {100 * output.agreement:.4g}%")
+    if output.cosine is not None:
+        parts.append(f"cosine {output.cosine:.4f}")
     return ", ".join(parts)
+
+
+def _samples(samples: results.SampleReport) -> str:
+    count = f"{samples.count:,} {'made up' if samples.are_made_up else 'given'}"
+    if samples.count == 1 or samples.median_change is None or samples.worst_change is None:
+        return count
+    median, worst = percent(samples.median_change), percent(samples.worst_change)
+    return f"{count}; the median moved by {median}, and the worst ({samples.worst}) by {worst}"

@@ -33,10 +33,14 @@ def signals(result: list[results.Signal], verbose: bool) -> Blocks:
             "leaves its type's range": signal.overflows_at,
         }
         yield from (f"The signal first {fault} at {name}." for fault, name in faults.items() if name)
-        if not any(faults.values()):
+        if signal.problem:
+            yield f"{signal.problem}."
+            if signal.advice and signal.advice not in signal.problem:
+                yield f"{signal.advice}."
+        elif any(faults.values()):
+            yield "The outputs are sound all the same."
+        else:
             yield "The signal neither explodes nor vanishes."
-        elif signal.advice:
-            yield f"{signal.advice}."
 
 
 def _bar(rms: float | None) -> str:

@@ -13,7 +13,7 @@ from onnxinit.ops.facts import Trait
 from onnxinit.runtime.inputs.shapes import USUAL_SIZE, InputShapeChooser, axis_names, is_paged, sequence_element
 from onnxinit.runtime.inputs.shapes import Guess as Guess
 from onnxinit.runtime.inputs.user import UserInputs
-from onnxinit.runtime.inputs.values import RunSettings, is_settings, make_values, near
+from onnxinit.runtime.inputs.values import RunSettings, is_mask, is_settings, is_switch, make_values, near
 from onnxinit.structure.context import Context
 from onnxinit.structure.inherited import UNIT_PEAK, input_range
 
@@ -48,6 +48,20 @@ class InputMaker:
         """Whether the user has left the values of some input open."""
         return any(value.name not in self.user.values for value in self._inputs)
 
+    def with_sample(self, user: UserInputs) -> "InputMaker":
+        return InputMaker(self._context, user)
+
+    def makes_up_cache(self, guess: Guess) -> bool:
+        """Whether some input's shape depends on the length of the past."""
+        longer = guess._replace(past=guess.past + 1)
+        caches = (value for value in self._inputs if not is_mask(value))
+        return any(self._chooser.shape(value, guess) != self._chooser.shape(value, longer) for value in caches)
+
+    def switches(self, guess: Guess) -> list[str]:
+        """The names of the made-up inputs that pick one of two ways."""
+        made_up = (value for value in self._inputs if value.name not in self.user.values)
+        return [value.name for value in made_up if is_switch(value, self._chooser.shape(value, guess))]
+
     def guesses(self, batch: int = 1, seed: int = 0, large: bool = False) -> Iterator[Guess]:
         """Yield the guesses to try, leaving out those that give the same shapes. `large` starts with large images."""
         seen: set[object] = set()
@@ -74,7 +88,7 @@ class InputMaker:
         if any(shape is None or None in shape for shape in declared):
             sized += [Guess(size) for size in self._chooser.demands.sizes_to_try(USUAL_SIZE)]
             sized += [Guess(size) for size in TRACED_SIZES]
-            sized += [Guess(1, past=True), Guess(SECOND_OF_AUDIO)]
+            sized += [Guess(1, past=1), Guess(SECOND_OF_AUDIO)]
             sized = [guess._replace(solved=True) for guess in sized]
             yield from (guess._replace(batch=batch) for guess in sized)
             yield from sized
@@ -85,7 +99,9 @@ class InputMaker:
         shapes = {value: self._chooser.shape(value, guess) for value in self._inputs if not _is_optional(value)}
         if not self._fit_in_memory(shapes):
             raise CannotRunError(f"its inputs would take over {MAX_INPUT_BYTES:,} bytes. Pass your own with --input")
-        settings = RunSettings(np.random.default_rng(guess.seed), _tokens(shapes, guess), guess.past, guess.cautious)
+        rng = np.random.default_rng(guess.seed)
+        tokens = _tokens(shapes, guess)
+        settings = RunSettings(rng, tokens, guess.past > 0, guess.padded, guess.flipped, guess.cautious)
         made = Arrays()
         for value, shape in shapes.items():
             given = self.user.values.get(value.name)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value, readers
-from onnxinit.graph.shapes import Shape, shape_of
+from onnxinit.graph.shapes import Shape, dtype, shape_of
 from onnxinit.ops.facts import Kind, Role, Trait
 from onnxinit.runtime.inputs.axes import Demands
 from onnxinit.runtime.inputs.user import UserInputs
-from onnxinit.runtime.inputs.values import is_length, near
+from onnxinit.runtime.inputs.values import is_length, is_mask, near
 from onnxinit.structure.context import Context
 
 USUAL_SIZE = 32  # of a free axis
@@ -26,7 +26,9 @@ class Guess(NamedTuple):
     size: int = USUAL_SIZE  # of each free axis
     batch: int = 1
     cautious: bool = False  # as in RunSettings
-    past: bool = False  # give a cache a length too
+    past: int = 0  # the length of a cache
+    padded: bool = False  # masks and lengths leave out the last tokens
+    flipped: str = ""  # the name of a switch that gets its other value
     width: int | None = None  # of an image, where it is not `size`
     seed: int = 0
     solved: bool = False  # follow each free axis through the whole graph, which takes shape inference
@@ -72,6 +74,8 @@ class InputShapeChooser:
         """Axes of one name have one size."""
         if name in self._given_sizes:
             return self._given_sizes[name]
+        if guess.past and self._covers_past(value, axis, name, rank):
+            return guess.past + guess.size
         more = 0
         if match := _SUM.fullmatch(name):
             name = match["name"]
@@ -80,14 +84,21 @@ class InputShapeChooser:
             return self._given_sizes[name] + more
         return self._free_size(value, axis, name, rank, guess) + more
 
+    def _covers_past(self, value: Value, axis: int, name: str, rank: int) -> bool:
+        """A decoder's mask has a place for each cached token too. An encoder's shares its axis with its states."""
+        if not is_mask(value) or axis != rank - 1 or rank < 2:
+            return False
+        states = (each for each in self._inputs if not is_mask(each) and "float" in str(dtype(each)))
+        return not (name and any(name in axis_names(each) for each in states))
+
     def _free_size(self, value: Value, axis: int, name: str, rank: int, guess: Guess) -> int:
         demanded = self._cache_sizes(value, rank).get(axis - rank) or _shape_for_layer(value, rank)[axis]
         if not demanded and guess.solved:
             demanded = self._solved_size(value, axis, name)
         if demanded:
             return demanded
-        if axis == _past_axis(value, rank) and not guess.past:
-            return 0
+        if axis == _past_axis(value, rank):
+            return guess.past
         if self._is_batch(value, axis, name, rank) and not (guess.solved and (value, axis) in self.demands.sliding):
             return guess.batch
         if is_paged(value):  # Each sequence has one block.

@@ -17,6 +17,7 @@ from onnxinit.ops.facts import InputMeaning, Kind, Trait
 _MASK = re.compile("mask", re.IGNORECASE)
 _LENGTH = re.compile(r"len(gth)?s?(\b|_)", re.IGNORECASE)
 GENERATED_TOKENS = 4  # by an operator that searches or samples, which is enough to go round its loop
+PADDING = 0.5  # of a padded sequence. A mask that is ignored then shows at any tolerance.
 MAX_SETTINGS = 4  # So short a vector of floats holds settings, such as a speed, for which 1 is safest.
 
 
@@ -26,6 +27,8 @@ class RunSettings(NamedTuple):
     rng: np.random.Generator
     tokens: int  # in each sequence
     past: bool  # caches have a length
+    padded: bool  # masks and lengths leave out the last tokens
+    flipped: str  # the name of a switch that gets its other value
     cautious: bool  # floats in (0, 1], which have logarithms, and indices with room for an offset
 
 
@@ -50,6 +53,23 @@ def is_length(value: Value) -> bool:
     return bool(_meaning(value) or _LENGTH.search(value.name))
 
 
+def is_mask(value: Value) -> bool:
+    return bool(_MASK.search(value.name))
+
+
+def is_switch(value: Value, shape: tuple[int, ...]) -> bool:
+    """A lone flag, or a lone integer that the graph tests for equality."""
+    wanted = dtype(value)
+    if wanted is None or math.prod(shape) != 1 or is_mask(value):
+        return False
+    return wanted.kind == "b" or (wanted.kind in "iu" and len(shape) <= 1 and _compared_with(value) is not None)
+
+
+def _compared_with(value: Value) -> float | None:
+    compared = (scalar(node.input(1 - slot)) for node, slot in near(value) if node.has(Trait.MATCHES))
+    return next((number for number in compared if number is not None), None)
+
+
 def is_settings(shape: tuple[int, ...]) -> bool:
     return len(shape) <= 1 and math.prod(shape) <= MAX_SETTINGS
 
@@ -68,6 +88,35 @@ def make_values(
     value: Value, shape: tuple[int, ...], settings: RunSettings, span: tuple[float, float] | None = None
 ) -> Array:
     """`span` is the range that floats must fill, if it is not that of a standard normal."""
+    values = _plain_values(value, shape, settings, span)
+    if value.name == settings.flipped:
+        return np.asarray(~values if values.dtype.kind == "b" else _other_number(value, values))
+    return _padded(value, values, settings.tokens) if settings.padded else values
+
+
+def _other_number(value: Value, numbers: Array) -> Array:
+    wanted = _compared_with(value)
+    return (numbers == 0).astype(numbers.dtype) if numbers.item() == wanted else np.full_like(numbers, wanted)
+
+
+def _padded(value: Value, values: Array, tokens: int) -> Array:
+    """Whatever its name, a matrix that got all ones is a mask."""
+    if values.ndim >= 2 and values.dtype.kind != "O" and not _meaning(value) and (values == 1).all():
+        padded = values.copy()
+        padded[..., _unpadded(values.shape[-1]) :] = 0
+        return padded
+    if values.ndim <= 1 and values.dtype.kind in "iu" and is_length(value) and (values == tokens).all():
+        return np.full_like(values, _unpadded(tokens))
+    return values
+
+
+def _unpadded(length: int) -> int:
+    return math.ceil(length * (1 - PADDING))
+
+
+def _plain_values(
+    value: Value, shape: tuple[int, ...], settings: RunSettings, span: tuple[float, float] | None
+) -> Array:
     wanted = dtype(value)
     rng = settings.rng
     if wanted is None:
@@ -75,13 +124,13 @@ def make_values(
     if wanted.kind == "O":
         return np.full(shape, "a", object)
     if wanted.kind == "b":  # A lone flag picks a decoder's branch: the first step goes with an empty past.
-        return np.full(shape, math.prod(shape) > 1 or bool(_MASK.search(value.name)) or settings.past)
+        return np.full(shape, math.prod(shape) > 1 or is_mask(value) or settings.past)
     if "int" in wanted.name:
         values = np.asarray(_integers(value, shape, wanted, settings))
         if settings.cautious and _index_limit(value):
             values = values % 2
         return values.astype(wanted)
-    if _MASK.search(value.name) or is_settings(shape):
+    if is_mask(value) or is_settings(shape):
         return np.ones(shape, wanted)
     if span:
         return np.asarray(rng.uniform(*span, shape)).astype(wanted)
@@ -99,9 +148,9 @@ def _integers(value: Value, shape: tuple[int, ...], wanted: np.dtype[Any], setti
     if len(shape) <= 1 and is_length(value):
         return np.full(shape, 0 if "past" in value.name else settings.tokens)
     if not shape:  # a switch, such as a sample rate: take the value that the graph compares it with
-        compared = (scalar(node.input(1 - slot)) for node, slot in near(value) if node.has(Trait.MATCHES))
-        return next((number for number in compared if number is not None), 1)
-    if wanted.name in ("int8", "uint8") and not _MASK.search(value.name):  # pixels or quantized values
+        compared = _compared_with(value)
+        return 1 if compared is None else compared
+    if wanted.name in ("int8", "uint8") and not is_mask(value):  # pixels or quantized values
         return settings.rng.integers(0, 256, shape, np.uint8)
     return np.ones(shape)
 
