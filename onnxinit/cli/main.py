@@ -224,8 +224,8 @@ def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
     \b
     Examples:
       onnxinit verify model.onnx --device cuda
-      onnxinit verify int8.onnx --against float.onnx --tolerance 0.05
-      onnxinit verify int8.onnx --against float.onnx --agreement 0.99 --input samples/
+      onnxinit verify half.onnx --against float.onnx --tolerance 0.05
+      onnxinit verify int8.onnx --against a.onnx --agreement 0.99 --input x/
       onnxinit verify shared.onnx --against trained.onnx --require-fresh
     """
     if not arguments["against"] and (flag := CheckOptions.of(arguments).needing_a_source()):

@@ -16,6 +16,7 @@ MAX_UNTOLD, MAX_BASE = 8, 1e9  # times the frequencies that can be told, and the
 MAX_FREQUENCIES = 4096  # of one table of positions
 # Of a wave or a window. What one may be off by grows with its peak, and beside a mask's fill that hides any values.
 MAX_PEAK = 64
+ENDS_ODDS = ALONE / 4  # One end is often just 1, and a learned run has a second chance by its step.
 MAX_ERROR = 0.25  # of a run's step. Where rounding is coarser, any slow drift would fit.
 
 
@@ -59,7 +60,7 @@ def _has_round_ends(values: Array, error: Array) -> bool:
     """Whether both are round, or the roots of round numbers. Between two such ends, any step will do."""
     ends = [0, -1]
     odds = chance_with_roots(abs(values[ends]), error[ends])
-    return bool(odds.max() <= ALONE)
+    return bool(odds.max() <= ENDS_ODDS)
 
 
 def _is_round_step(step: float, doubt: float, geometric: bool, *lengths: int) -> bool:

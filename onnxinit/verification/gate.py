@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxinit.compare.outputs import Comparer, largest_change
-from onnxinit.compare.terms import Difference
+from onnxinit.compare.terms import Difference, is_float
 from onnxinit.errors import CannotRunError, some
 from onnxinit.options import CheckOptions
 from onnxinit.results import SampleReport
@@ -205,7 +205,11 @@ def _where(name: str, answers: _Answers) -> str:
     if name not in answers.outputs:
         return f"{where}, since it lacks an output of that name"
     ours, theirs = (list(shape_of_output(outputs[name])) for outputs in (answers.outputs, answers.expected))
-    return where if ours == theirs else f"{where}, where its shape is {ours} and not {theirs}"
+    if ours != theirs:
+        return f"{where}, where its shape is {ours} and not {theirs}"
+    expected = answers.expected[name]
+    is_blank = isinstance(expected, np.ndarray) and is_float(expected) and not expected.any()
+    return f"{where}, where that is all zero" if is_blank else where
 
 
 def _peak(inputs: Arrays) -> float:

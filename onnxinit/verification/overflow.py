@@ -57,10 +57,11 @@ class OverflowCheck:
         return point.output.abs()
 
     def _may_hold_fill(self, node: Node) -> bool:
-        """Whether it only casts, scales or shifts the values of an output that has a mask's fill."""
+        """Whether its values are only cast or shifted on their way to an output that has a mask's fill."""
 
         def is_plain(each: Node) -> bool:
-            return walks.moves(each) or walks.is_affine(each)
+            is_shift = each.has(Trait.ADDS, Trait.SUBTRACTS)
+            return walks.moves(each) or (walks.is_affine(each) and (is_shift or each is node))
 
         if not is_plain(node):
             return False

@@ -115,7 +115,12 @@ def _why_not_loaded(error: CannotRunError, source: Runner | None, complaint: str
         raise failure(f"ONNX Runtime loads the source but not the model: {error}")
     if complaint and not source and not re.search(r"[Oo]pset|IR version", str(error)):
         raise failure(f"the model is invalid: {complaint}")
-    return f"ONNX Runtime cannot load it: {error}. Try another --device or runtime"
+    what = "it or its source" if source and not isinstance(error, _OVER_BUDGET) and not _is_weightless(source) else "it"
+    return f"ONNX Runtime cannot load {what}: {error}. Try another --device or runtime"
+
+
+def _is_weightless(runner: Runner) -> bool:
+    return isinstance(runner.load(), NoWeightsError)
 
 
 def _find_finite_run(run: Run) -> None:

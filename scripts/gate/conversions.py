@@ -63,7 +63,7 @@ def insert(model, name, text, **constants):
 
 def float16(model, samples):
     converted = OnnxModel(model)
-    converted.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True, min_positive_val=0)
+    converted.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
     converted.topological_sort()
     model.CopyFrom(converted.model)
 

@@ -82,7 +82,9 @@ def detector(path):
     names = ["boxes", "scores", "labels"]
     axes = {name: {0: "found"} for name in names}
     image = torch.tensor(next(photos(Detector.SIDE))["x"])
-    torch.onnx.export(Detector().eval(), image, path, input_names=["x"], output_names=names, dynamic_axes=axes, **OPTIONS)
+    torch.onnx.export(
+        Detector().eval(), image, path, input_names=["x"], output_names=names, dynamic_axes=axes, **OPTIONS
+    )
     return photos(Detector.SIDE)
 
 

@@ -38,7 +38,7 @@ def same_winners(new, old):
 
 
 def same_detections(new, old):
-    """Each confident box has its like in the other list: the label, the score within 0.1, the corners within 4 pixels."""
+    """Each confident box is in the other list: its label, its score within 0.1, its corners within 4 pixels."""
 
     def are_found(these, those):
         boxes, scores, labels = those
@@ -82,11 +82,17 @@ def polygraphy_settings():
     """The comparisons of `polygraphy run`, each as a function of one bound."""
     for stat in ("elemwise", "max", "mean", "median", "quantile"):
         for name, (absolute, relative) in {"atol": (1, 0), "rtol": (0, 1), "atol and rtol": (1, 1)}.items():
-            yield f"{stat}, {name}", lambda bound, stat=stat, a=absolute, r=relative: CompareFunc.simple(
-                atol=a * bound, rtol=r * bound, check_error_stat=stat, fail_fast=True
+            yield (
+                f"{stat}, {name}",
+                lambda bound, stat=stat, a=absolute, r=relative: CompareFunc.simple(
+                    atol=a * bound, rtol=r * bound, check_error_stat=stat, fail_fast=True
+                ),
             )
-    yield "1 - cosine", lambda bound: CompareFunc.distance_metrics(
-        l2_tolerance=math.inf, cosine_similarity_threshold=1 - bound, fail_fast=True
+    yield (
+        "1 - cosine",
+        lambda bound: CompareFunc.distance_metrics(
+            l2_tolerance=math.inf, cosine_similarity_threshold=1 - bound, fail_fast=True
+        ),
     )
 
 

@@ -51,8 +51,9 @@ def test_a_kept_bias_is_allowed_for(bias, wanted):
 
 
 def test_it_departs_from_zero_biases_where_they_divide_zero_by_zero():
-    text = f"{HEAD} {{ z = Sub(x, x)  g = Gemm(z, w, b)  q = Div(g, g)  m = Mul(q, x)  y = MatMul(m, v) }}"
-    result = onnxinit.reinit(build(text, w=(64, 64), b=(64,), v=(64, 64)), calibrate=True, inputs=X)
+    text = f"{HEAD} {{ z = Sub(x, x)  g = Gemm(z, w, b)  s = Sigmoid(g)  d = Sub(s, half)  q = Div(g, d) "
+    text += "m = Mul(q, x)  y = MatMul(m, v) }"
+    result = onnxinit.reinit(build(text, w=(64, 64), b=(64,), v=(64, 64), half=0.5), calibrate=True, inputs=X)
     assert "jitter" in result.notes[0] and rms(run(result.model, X)[0]) == pytest.approx(1, rel=0.01)
 
 

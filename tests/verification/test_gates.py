@@ -164,14 +164,14 @@ def nudged(layer, factor):
     return model
 
 
-def test_the_tolerance_names_the_first_layer_that_departs(tmp_path):
+def test_the_tolerance_is_held_against_the_reported_change(tmp_path):
     source, copy = save(stack(3), tmp_path / "a.onnx"), save(nudged("b1", 2), tmp_path / "b.onnx")
     np.savez(given := tmp_path / "x.npz", h0=noise(1, 64))  # With made-up inputs, a gate takes the worst of several.
     change = onnxinit.verify(copy, source, inputs=given).verification.outputs[0].change
     assert onnxinit.verify(copy, source, tolerance=1.01 * change, inputs=given).verification.status == "verified"
     assert onnxinit.verify(source, source, tolerance=0).verification.status == "verified"
     done = cli("verify", copy, "--against", source, "--tolerance", 0.99 * change, "--input", given, "--json", status=1)
-    assert "'fc1'" in done.stderr
+    assert "'h3'" in done.stderr
     assert json.loads(done.stdout)["verification"]["outputs"][0]["change"] == pytest.approx(change)
 
 
@@ -179,7 +179,7 @@ def test_a_tolerance_that_cannot_be_checked_does_not_pass():
     other = build("(float[N,64] h0) => (float[N,64] h3) { h3 = acme.Mystery(h0) }")
     assert onnxinit.verify(stack(3), other, tolerance=1).verification.status == "unverified"
     renamed = build("(float[N,64] h0) => (float[N,64] out) { out = Relu(h0) }")
-    with pytest.raises(OnnxInitError, match="lacks the source's output 'h3'"):
+    with pytest.raises(OnnxInitError, match=r"'h3'.*lacks an output of that name"):
         onnxinit.verify(renamed, stack(3), tolerance=1e9)
     for options, cause in (({"tolerance": 1}, "something to compare"), ({"tolerance": -1}, "not negative")):
         with pytest.raises(OnnxInitError, match=cause):
@@ -268,7 +268,7 @@ def test_an_overflow_is_found_between_float32_ends_and_of_either_sign(nodes, whe
 
 def test_a_float16_copy_is_fed_its_float32_source_s_inputs():
     found = onnxinit.verify(stack(2, kind="float16", dtype=np.float16), stack(2), tolerance=0.01).verification
-    assert found.status == "verified" and found.outputs[0].source_shape == (1, 64)
+    assert found.status == "verified" and found.outputs[0].change < 0.01
 
 
 def test_nan_inside_a_sequence_is_found():

@@ -106,7 +106,9 @@ def test_both_models_draw_the_same_random_values():
 
 
 def test_ids_are_narrowed_for_a_copy_that_takes_int32():
-    wide, narrow = (build(f"({kind}[1,5] x) => (float[1,5,8] y) {{ y = Gather(w, x) }}", w=(9, 8)) for kind in ("int64", "int32"))
+    wide, narrow = (
+        build(f"({kind}[1,5] x) => (float[1,5,8] y) {{ y = Gather(w, x) }}", w=(9, 8)) for kind in ("int64", "int32")
+    )
     assert onnxinit.verify(narrow, wide, tolerance=0).verification.status == "verified"
 
 

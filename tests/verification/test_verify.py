@@ -17,8 +17,9 @@ def test_a_non_finite_output_fails_names_the_layer_and_writes_nothing(tmp_path):
 
 
 def test_a_division_of_zeros_points_to_jitter():
-    text = "(float[1,4] x) => (float[1,4] y) { z = Sub(x, x)  g = Gemm(z, w, b)  y = Div(g, g) }"
-    model = build(text, w=(4, 4), b=(4,))
+    text = """(float[1,4] x) => (float[1,4] y) { z = Sub(x, x)  g = Gemm(z, w, b)  s = Sigmoid(g)  d = Sub(s, half)
+        y = Div(g, d) }"""
+    model = build(text, w=(4, 4), b=(4,), half=0.5)
     with pytest.raises(OnnxInitError, match=r"--jitter 0\.01"):
         onnxinit.reinit(model)
     assert onnxinit.reinit(model, jitter=0.01).verification.status == "verified"
