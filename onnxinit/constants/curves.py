@@ -48,9 +48,10 @@ def _run_length(values: Array, error: Array, last: int, backward: bool = False) 
         places = np.array([0, length - 1, last if backward else -1, 1])
         ends = values[0] * np.exp(step * places) if geometric else values[0] + step * places
         ends_error = (error[0] / abs(values[0]) + doubt * abs(places)) * abs(ends) if geometric else error.max()
-        if length == len(values) > FEW and _has_round_ends(values, error):
+        is_clear = doubt < MAX_ERROR * abs(step)
+        if is_clear and length == len(values) > FEW and _has_round_ends(values, error):
             return length
-        is_plain = doubt < MAX_ERROR * abs(step) and is_round(ends, ends_error, SUPPORTED).any()
+        is_plain = is_clear and is_round(ends, ends_error, SUPPORTED).any()
         if is_plain and _is_round_step(step, doubt, geometric, length, last + 1, len(values)):
             return length
     return 0

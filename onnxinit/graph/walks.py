@@ -102,14 +102,23 @@ def follows_norm(node: Node) -> bool:
     """Whether it scales or shifts a norm's output, be that one operator or a division by a root."""
     for before in upstream(node):
         made = [maker(value) for value in activations(before)] if is_affine(before) else []
-        if before.facts.kind is Kind.NORM or any(root and _is_root(root) for root in made):
+        if _is_inverse_root(before) or before.facts.kind is Kind.NORM or any(root and _is_root(root) for root in made):
             return True
     return False
 
 
 def _is_root(node: Node) -> bool:
-    """Whether it takes a root, or divides a constant by one."""
-    return node.has(Trait.ROOT) or (node.has(Trait.DIVIDES) and any(each.has(Trait.ROOT) for each in upstream(node)))
+    """Whether it takes a root, or only scales or inverts one."""
+
+    def step(later: Node) -> list[Node]:
+        return _only_maker(later) if is_affine(later) or later.facts.power == -1 else []
+
+    return any(each.has(Trait.ROOT) for each in walk([node], step, MAX_STEPS))
+
+
+def _is_inverse_root(node: Node) -> bool:
+    """Keras multiplies a norm's scale with that, and only then with the values."""
+    return node.facts.power == -1 and _is_root(node)
 
 
 def on_input(node: Node) -> bool:

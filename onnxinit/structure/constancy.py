@@ -91,6 +91,12 @@ class Constancy:
         precision = self._precisions(stored, block)[-1 if len(distinct(block)) > FEW else 0]
         return is_regular or noise.hints_at_formula(block, precision)
 
+    def is_noise(self, stored: Stored) -> bool:
+        """Whether a table's distinct values follow no curve, even if they are repeated in a pattern."""
+        if stored.size <= FEW or not stored.is_float or not self._is_readable(stored):
+            return False
+        return self._is_noise_at_a_glance(stored) or self._is_noise_inside(stored)
+
     def is_round(self, stored: Stored, odds: float) -> bool:
         """Whether its few numbers are round, at these odds of a trained one passing."""
         if not self._is_readable(stored):

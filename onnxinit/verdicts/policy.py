@@ -13,11 +13,11 @@ import numpy as np
 from onnxinit.constants.curves import MIN_RUN
 from onnxinit.constants.round_numbers import ALONE, FEW, LIKELY, SUPPORTED, distinct
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph
+from onnxinit.graph.nodes import Graph, origin
 from onnxinit.graph.records import Provenance, find_provenance, is_module_state, signature_of
 from onnxinit.graph.shapes import Shapes
 from onnxinit.graph.stored import Stored
-from onnxinit.ops.facts import DRAWN, Role, Trait
+from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
 from onnxinit.results import Evidence
 from onnxinit.structure.biases import find_bias
 from onnxinit.structure.constancy import LABELS, Constancy, Proof
@@ -249,6 +249,8 @@ class Policy:
         provenance = self._provenance.get(stored)
         if place.role is Role.FEATURES and not stored.absent:  # A list of columns that someone typed looks the same.
             return "place" if np.array_equal(stored.read(), np.arange(stored.size)) else "assumed"
+        if place.slot is Slot.NORM and provenance is not Provenance.PARAMETER and self._shifts_a_formula(stored, use):
+            return "assumed"
         if place.slot is Slot.NORM or place.role in _SURE_ROLES or stored.absent:
             return "exporter" if provenance is Provenance.PARAMETER else "place"
         if provenance is Provenance.CODE or (provenance in _NO_GRADIENT and place.slot is not Slot.BESIDE_LAYER):
@@ -256,21 +258,49 @@ class Policy:
         if provenance is Provenance.PARAMETER and stored.size == 1 and self.constancy.is_round(stored, ALONE):
             return "assumed"
         is_neutral = place.slot is Slot.BESIDE_LAYER and stored.constant() in (0, 1)
-        if not is_neutral and self.constancy.is_doubtful(stored):
+        if not is_neutral and self.constancy.is_doubtful(stored) and not self._is_attention_bias(stored, use):
             return "assumed"
         if provenance is Provenance.PARAMETER:
             return "exporter"
         if _is_input_statistic(stored, use):  # They came from data, and yet a pipeline may have them as constants.
             return "assumed"
-        if provenance is Provenance.STATE and stored.is_float and (stored.size > FEW or self._has_own_name(stored)):
+        if provenance is Provenance.STATE and stored.is_float and self._seems_a_parameter(stored, use, place):
             return "exporter"
         if place.slot in (Slot.WEIGHT, Slot.BESIDE_LAYER) or self._is_pair(stored, use) or self._is_lone_bias(use):
             return "place"
-        return "assumed"
+        return "place" if self._is_added_noise(stored, use) else "assumed"
 
-    def _has_own_name(self, stored: Stored) -> bool:
-        """Whether the legacy exporter saved it under a module's attribute. Dynamo names what it folds like that too."""
+    def _seems_a_parameter(self, stored: Stored, use: Use, place: Place) -> bool:
+        """For saved state. Nobody keeps a constant as its logarithm, and a lone bound is most often a buffer."""
+        if stored.size > FEW or (place.role is Role.STATE and stored.size > 1):
+            return True
+        bounds = (hop.node.has(Trait.TAKES_LARGER, Trait.TAKES_SMALLER) for hop in use.hops() if hop.node)
+        if stored.size == 1 and any(bounds):
+            return False
+        # The legacy exporter saves it under a module's attribute. Dynamo names what it folds like that too.
         return is_module_state(stored, Provenance.STATE) and not signature_of(self.graph)
+
+    def _shifts_a_formula(self, stored: Stored, use: Use) -> bool:
+        """Whether it is the bias of a layer whose weight is kept, as where a convolution subtracts the mean colour."""
+        node = use.end.node
+        if not node or not walks.has_weight(node) or stored.absent or stored.constant() == 0:
+            return False
+        weights = [origin(value) for slot, value in enumerate(node.inputs) if node.facts.role(slot) in DRAWN]
+        return all(
+            each and each.size > FEW and self.constancy.proof(each) and each.constant() is None for each in weights
+        )
+
+    def _is_attention_bias(self, stored: Stored, use: Use) -> bool:
+        """A learned bias for each distance repeats along the diagonals. So does ALiBi, but that is no noise."""
+        node = use.end.node
+        return bool(node and self._is_added_noise(stored, use) and walks.feeds_softmax(node))
+
+    def _is_added_noise(self, stored: Stored, use: Use) -> bool:
+        """Whether it is a table of noise that is added to a product, as a position table or a bias for each head is."""
+        node = use.end.node
+        if not node or use.role is not Role.ADDEND:
+            return False
+        return any(each.facts.kind is Kind.LAYER for each in walks.upstream(node)) and self.constancy.is_noise(stored)
 
     def _is_lone_bias(self, use: Use) -> bool:
         """Whether it is added to the output of a layer of one unit, which has no bias of its own."""
@@ -299,4 +329,6 @@ def _is_input_statistic(stored: Stored, use: Use) -> bool:
     node = use.end.node
     if not node or not stored.is_float or stored.size == 1 or not walks.on_input(node):
         return False
-    return node.has(Trait.SUBTRACTS, Trait.DIVIDES) or (stored.is_vector and walks.affine_partner(node) is not None)
+    if any(each.has(Trait.SUBTRACTS, Trait.DIVIDES) for each in (node, *walks.upstream(node))):
+        return stored.is_vector or node.has(Trait.SUBTRACTS, Trait.DIVIDES)
+    return stored.is_vector and walks.affine_partner(node) is not None

@@ -11,6 +11,7 @@ import json
 import math
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -19,7 +20,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from conversions import FAULTS, SOUND
-from polygraphy.comparator import CompareFunc, IterationResult
+from polygraphy.comparator import CosineSimilarityCompareFunc, IterationResult, SimpleCompareFunc, SnrCompareFunc
 from polygraphy.logger import G_LOGGER
 
 import onnxinit
@@ -80,20 +81,15 @@ def run(path, samples):
 
 def polygraphy_settings():
     """The comparisons of `polygraphy run`, each as a function of one bound."""
+
+    def simple(stat, absolute, relative, bound):
+        return SimpleCompareFunc(atol=absolute * bound, rtol=relative * bound, check_error_stat=stat, fail_fast=True)
+
     for stat in ("elemwise", "max", "mean", "median", "quantile"):
-        for name, (absolute, relative) in {"atol": (1, 0), "rtol": (0, 1), "atol and rtol": (1, 1)}.items():
-            yield (
-                f"{stat}, {name}",
-                lambda bound, stat=stat, a=absolute, r=relative: CompareFunc.simple(
-                    atol=a * bound, rtol=r * bound, check_error_stat=stat, fail_fast=True
-                ),
-            )
-    yield (
-        "1 - cosine",
-        lambda bound: CompareFunc.distance_metrics(
-            l2_tolerance=math.inf, cosine_similarity_threshold=1 - bound, fail_fast=True
-        ),
-    )
+        for name, shares in {"atol": (1, 0), "rtol": (0, 1), "atol and rtol": (1, 1)}.items():
+            yield f"{stat}, {name}", partial(simple, stat, *shares)
+    yield "1 - cosine", lambda bound: CosineSimilarityCompareFunc(1 - bound, fail_fast=True)
+    yield "SNR, as an amplitude", lambda bound: SnrCompareFunc(-20 * math.log10(bound), fail_fast=True)
 
 
 def least_bound(setting, news, olds):

@@ -125,3 +125,37 @@ def test_a_mean_image_is_a_statistic_of_the_input():
     text = "(float[1,3,8,8] x) => (float y) { c = Sub(x, mean)  y = Conv(c, w) }"
     row = onnxinit.inspect(build(text, mean=(1, 3, 8, 8), w=(4, 3, 3, 3))).tensors[0]
     assert (row.role, row.mean) == ("bias", 0) and "training data" in row.reason
+
+
+def test_the_bias_of_a_layer_whose_weight_is_kept_is_named():
+    text = "(float[1,3,4,4] x) => (float y) { c = Conv(x, eye, mean)  y = Conv(c, w, b) }"
+    found = rows(build(text, eye=np.eye(3, dtype="f").reshape(3, 3, 1, 1), mean=(3,), w=(8, 3, 1, 1), b=(8,)))
+    assert (found["eye"].action, found["mean"].evidence, found["b"].evidence) == ("kept", "assumed", "place")
+
+
+def test_noise_that_is_added_to_a_product_is_learned_even_if_it_repeats():
+    text = """(float[16,32] x) => (float y) { m = MatMul(x, w)  q = Add(m, table)  t = Transpose(q)  s = MatMul(q, t)
+        a = Add(s, by_distance)  y = Softmax(a) }"""
+    by_distance = noise(31)[np.arange(16)[:, None] - np.arange(16)]
+    found = rows(build(text, w=(32, 8), table=noise(16, 8), by_distance=by_distance))
+    assert found["table"].evidence == found["by_distance"].evidence == "place"
+
+
+def test_a_saved_lower_bound_is_named():
+    text = f'{HEAD} {{ m = Max(w, "gdn.bound")  y = MatMul(x, m) }}'
+    model = from_legacy_exporter(build(text, w=(32, 8), **{"gdn.bound": [0.00100001]}))
+    assert rows(model)["gdn.bound"].evidence == "assumed"
+
+
+def test_the_rounding_errors_of_learned_values_are_no_progression():
+    codes = noise(64, 8) / np.linalg.norm(noise(64, 8), axis=1, keepdims=True)
+    model = build(f"{HEAD} {{ m = MatMul(x, w)  y = Sub(m, norms) }}", w=(32, 64), norms=(codes**2).sum(1))
+    assert rows(model)["norms"].action != "kept"
+
+
+def test_the_scale_and_shift_of_keras_s_layer_norm_are_learned():
+    text = f"""{HEAD} {{ h = Tanh(x)  m = ReduceMean<axes=[1]>(h)  d = Sub(h, m)  q = Mul(d, d)
+        v = ReduceMean<axes=[1]>(q)  e = Add(v, eps)  r = Sqrt(e)  i = Reciprocal(r)  g = Mul(i, gamma)  a = Mul(h, g)
+        c = Mul(m, g)  s = Sub(beta, c)  y = Add(a, s) }}"""
+    found = rows(build(text, eps=0.001, gamma=(32,), beta=(32,)))
+    assert found["gamma"].evidence == found["beta"].evidence == "place"
