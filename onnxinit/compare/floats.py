@@ -14,6 +14,9 @@ from onnxinit.compare.terms import DEEP_FILL, Array, Terms
 MIN_VALUES = 16  # in a channel that is judged alone. With fewer, the worst of many channels is mostly luck.
 MIN_GAP = 2  # between the sizes of channels that have different units
 CHANCE = 1e-6  # that channels of one unit are taken for two
+# A channel under both of these is dead. Converters flush what float16 cannot hold, which is all that it has.
+DEAD_SIZE = 1e-4
+DEAD_SHARE = 1e-3  # of the strongest channel
 FILL_BLUR = 0.01  # A mask that is added to a logit ends this near its stored fill.
 
 
@@ -93,13 +96,15 @@ def _usual(examples: list[_Channels]) -> _Channels:
 
 
 def _worst_score(errors: Array, sizes: Array, length: int) -> float:
-    """A class that hardly occurs is held against one certain score, or against the strongest class if that is less."""
-    one_score = 1 / math.sqrt(length)
-    return float(_relative(errors, np.maximum(sizes, min(one_score, sizes.max()))).max())
+    """A class that hardly occurs is held against the average class, or one certain score if some class has as much."""
+    one_score = min(1 / math.sqrt(length), sizes.max())
+    average = math.sqrt(np.mean(sizes**2))
+    return float(_relative(errors, np.maximum(sizes, max(one_score, average))).max())
 
 
 def _worst_unit(errors: Array, sizes: Array, evidence: Array, length: int) -> float:
     """Each channel is held against its own size, or against the median of those in its unit if that is larger."""
+    sizes = np.maximum(sizes, min(DEAD_SIZE, DEAD_SHARE * sizes.max()))
     order = np.argsort(sizes)
     worst = []
     for unit in np.split(order, _unit_starts(sizes[order], evidence[order])):

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxinit.compare.floats import Yardstick
 from onnxinit.compare.rows import compare_table, find_table
-from onnxinit.compare.tasks import measure_task
+from onnxinit.compare.tasks import distance_of_logits, measure_task
 from onnxinit.compare.terms import Array, Difference, Share, Terms, is_float
 
 Outputs = Mapping[str, Any]
@@ -58,7 +58,10 @@ class Comparer:
         terms = self._terms[name]
         if is_float(old) or is_float(new):
             yardstick = self._yardsticks.get(name) or Yardstick(terms)
-            return measure_task(new, old, terms)._replace(distance=yardstick.distance(new, old))
+            distance = yardstick.distance(new, old)
+            if 0 < distance < math.inf and terms.is_head and not terms.has_scores:
+                distance = max(distance, distance_of_logits(new, old))
+            return measure_task(new, old, terms)._replace(distance=distance)
         differing = int(np.count_nonzero(new != old))
         found = Difference(differing=Share(differing, old.size))
         if terms.is_label:

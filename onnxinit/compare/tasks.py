@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from onnxinit.compare.floats import Yardstick
 from onnxinit.compare.terms import DEEP_FILL, Array, Difference, Share, Terms
 
 IMAGE_RANK = 4  # From here on, a layer's output has its channels first.
+MIN_CLASSES = 16  # A few outputs that are near each other may as well be measurements.
 LIKELY = 0.5  # the score from which a single unit says yes
 
 
@@ -21,6 +23,17 @@ def measure_task(new: Array, old: Array, terms: Terms) -> Difference:
     if terms.is_head and terms.has_scores:
         return found
     return found._replace(cosine=_cosines(new, old, axis))
+
+
+def distance_of_logits(new: Array, old: Array) -> float:
+    """An offset that all classes share decides nothing, and would hide the errors that do. So it is taken away."""
+    if not old.size or not old.ndim or old.shape[axis := _class_axis(old)] < MIN_CLASSES:
+        return 0
+    new, old = (each.astype(np.promote_types(each.dtype, np.float32), copy=False) for each in (new, old))
+    offsets = old.mean(axis, keepdims=True)
+    if old.min() <= -DEEP_FILL or abs(offsets).max() <= old.std():
+        return 0
+    return Yardstick(Terms()).distance(new - new.mean(axis, keepdims=True), old - offsets)
 
 
 def _class_axis(values: Array) -> int:

@@ -152,7 +152,7 @@ def _on_last_sample(model, samples, factor):
 def mask_ignored(model, samples):
     if "attention_mask" not in samples[0][0]:
         return False
-    insert(model, "attention_mask", "new = Max(old, one)", one=1)
+    insert(model, "attention_mask", "none = Sub(old, old)  new = Add(none, one)", one=1)
     return True
 
 

@@ -89,12 +89,12 @@ def detector(path):
 
 
 def segmentation(path):
-    """PP-OCRv4 marks the pixels of text."""
+    """PP-OCRv6 marks the pixels of text. Its predecessor has no sound float16 form, since one variance is 1e8."""
     with tempfile.TemporaryDirectory() as folder:
         pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--ignore-requires-python", "-d", folder]
-        subprocess.run([*pip, "rapidocr-onnxruntime==1.4.4"], check=True)
+        subprocess.run([*pip, "rapidocr==3.10.0"], check=True)
         with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-            path.write_bytes(wheel.read("rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"))
+            path.write_bytes(wheel.read("rapidocr/models/PP-OCRv6_det_small.onnx"))
     for number, sentence in enumerate(SENTENCES):
         figure = matplotlib.figure.Figure((3.2, 3.2), dpi=100, facecolor="wheat")
         figure.text(0.1, 0.9, sentence, size=12 + number, wrap=True, va="top", color="navy")

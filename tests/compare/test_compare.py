@@ -93,3 +93,17 @@ def test_scores_get_their_top_class_and_embeddings_their_cosine():
     assert compare(new, old, Terms(is_head=True, has_scores=True)).agreeing.ratio == 0.75
     found = compare(new, old)
     assert (found.task, found.cosine.ratio) == (None, 0.75)
+
+
+def test_an_offset_that_all_logits_share_hides_nothing():
+    old = noise(1, 100) - 50
+    assert compare(np.roll(old, 1), old, Terms(is_head=True)).change > 1
+    assert compare(old + 0.1, old, Terms(is_head=True)).change < 0.01
+
+
+def test_a_dead_channel_may_be_flushed_but_a_small_unit_may_not():
+    def flushed(size):
+        old = noise(64, 8) * np.float32([1] * 7 + [size])
+        return compare(old * np.float32([1] * 7 + [0]), old).change
+
+    assert flushed(1e-8) < 0.01 < 0.9 < flushed(1e-3)
