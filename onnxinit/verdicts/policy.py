@@ -249,7 +249,7 @@ class Policy:
         provenance = self._provenance.get(stored)
         if place.role is Role.FEATURES and not stored.absent:  # A list of columns that someone typed looks the same.
             return "place" if np.array_equal(stored.read(), np.arange(stored.size)) else "assumed"
-        if place.slot is Slot.NORM and provenance is not Provenance.PARAMETER and self._shifts_a_formula(stored, use):
+        if place.slot is Slot.NORM and self._shifts_a_formula(stored, use):
             return "assumed"
         if place.slot is Slot.NORM or place.role in _SURE_ROLES or stored.absent:
             return "exporter" if provenance is Provenance.PARAMETER else "place"

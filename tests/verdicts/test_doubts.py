@@ -133,6 +133,13 @@ def test_the_bias_of_a_layer_whose_weight_is_kept_is_named():
     assert (found["eye"].action, found["mean"].evidence, found["b"].evidence) == ("kept", "assumed", "place")
 
 
+def test_a_frozen_parameter_that_shifts_a_kept_layer_is_named():
+    text = '(float[1,3,4,4] x) => (float y) { c = Conv(x, "shift.weight", "shift.bias")  y = Conv(c, w) }'
+    shift = {"shift.weight": np.eye(3, dtype="f").reshape(3, 3, 1, 1), "shift.bias": (3,)}
+    found = rows(from_legacy_exporter(build(text, w=(8, 3, 1, 1), **shift)))
+    assert (found["shift.weight"].action, found["shift.bias"].evidence) == ("kept", "assumed")
+
+
 def test_noise_that_is_added_to_a_product_is_learned_even_if_it_repeats():
     text = """(float[16,32] x) => (float y) { m = MatMul(x, w)  q = Add(m, table)  t = Transpose(q)  s = MatMul(q, t)
         a = Add(s, by_distance)  y = Softmax(a) }"""
