@@ -1,5 +1,6 @@
 """Sound conversions of a model, and faulty ones. Each edits the model, and returns False if it does not apply."""
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -174,6 +175,75 @@ def one_channel_dead(model, samples):
     change(weight, edit)
 
 
+def outputs_swapped(model, samples):
+    outputs = samples[0][1]
+    pairs = itertools.combinations(outputs, 2)
+    first, second = next((pair for pair in pairs if outputs[pair[0]].shape == outputs[pair[1]].shape), (None, None))
+    if not first or outputs[first].dtype != outputs[second].dtype:
+        return False
+    swap = {first: second, second: first}
+    for node in model.graph.node:
+        for ends in (node.input, node.output):
+            ends[:] = [swap.get(name, name) for name in ends]
+    return True
+
+
+def padding_on_one_side(model, samples):
+    found = [each for node in nodes(model, "Conv") for each in node.attribute if each.name == "pads" and any(each.ints)]
+    if pads := middle(found):
+        rank = len(pads.ints) // 2
+        pads.ints[:] = [0] * rank + [pads.ints[axis] + pads.ints[axis + rank] for axis in range(rank)]
+    return bool(found)
+
+
+def activation_swapped(model, samples):
+    node = middle(nodes(model, "Relu", "Erf", "Tanh"))
+    node.op_type = "Elu" if node.op_type == "Relu" else "Softsign"
+
+
+def residual_dropped(model, samples):
+    varying = {each.name for each in model.graph.input}
+    for node in model.graph.node:
+        if node.op_type != "Shape" and varying.intersection(node.input):
+            varying.update(node.output)
+    node = middle([node for node in nodes(model, "Add") if varying.issuperset(node.input)])
+    node.op_type = "Identity"
+    del node.input[1]
+
+
+def softmax_on_another_axis(model, samples):
+    if node := middle(nodes(model, "Softmax")):
+        node.ClearField("attribute")
+        node.attribute.append(helper.make_attribute("axis", -2))
+    return bool(node)
+
+
+def colours_reversed(model, samples):
+    first = model.graph.input[0]
+    if len(first.type.tensor_type.shape.dim) != 4:
+        return False
+    insert(model, first.name, "new = Gather<axis=1>(old, order)", order=[2, 1, 0])
+    return True
+
+
+def nothing_suppressed(model, samples):
+    found = nodes(model, "NonMaxSuppression")
+    for node in found:
+        node.input[3] = "any_overlap"
+        model.graph.initializer.append(numpy_helper.from_array(np.float32([1]), "any_overlap"))
+    return bool(found)
+
+
+# These were written after the gate's measures were fixed.
+HELD_OUT = (
+    outputs_swapped,
+    padding_on_one_side,
+    activation_swapped,
+    residual_dropped,
+    softmax_on_another_axis,
+    colours_reversed,
+    nothing_suppressed,
+)
 FAULTS = (
     weight_in_another_layout,
     bias_dropped,
@@ -187,4 +257,5 @@ FAULTS = (
     mask_ignored,
     epsilon_too_large,
     one_channel_dead,
+    *HELD_OUT,
 )
