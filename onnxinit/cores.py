@@ -6,8 +6,8 @@ MAX_THREADS = 16  # More writers would outrun any disk, and each holds a few chu
 
 
 def usable_cores() -> int:
-    """Those that this process may run on. From Python 3.13, `os.process_cpu_count` says the same."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on."""
+    return os.process_cpu_count() or 1
 
 
 def fixed_threads() -> int:

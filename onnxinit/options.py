@@ -226,8 +226,8 @@ class RunOptions(Group):
 
     section = "Running"
     device: str = option("auto", "auto, cpu, or any installed provider: cuda, tensorrt, webgpu...", "NAME[:N]")
-    input_shapes: "InputShapes | None" = option(None, "The shape of a made-up input.", "x:1,3,224,224")
-    inputs: "SampleSet | None" = option(
+    input_shapes: InputShapes | None = option(None, "The shape of a made-up input.", "x:1,3,224,224")
+    inputs: SampleSet | None = option(
         None, "A real input. verify also takes a set of samples.", "x=data.npy|sr=16000|all.npz|DIR"
     )
 
@@ -239,7 +239,7 @@ class WriteOptions(Group):
     section = "Output"
     verify: bool = option(True, "Run the result before it is published.  [default: verify]", section="Running")
     dry_run: bool = option(False, "Show the plan, and write nothing.")
-    progress: "Progress | None" = None
+    progress: Progress | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -257,7 +257,7 @@ class Options:
     write: WriteOptions = field(default_factory=WriteOptions)
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Options":
+    def of(cls, arguments: Mapping[str, Any]) -> Options:
         """Sort a public function's arguments into the groups, and check them."""
         groups: dict[str, Any] = {each.name: each.type for each in fields(cls)}
         options = cls(**{name: group.of(arguments) for name, group in groups.items()})

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -15,7 +15,6 @@ Action = Literal["drawn", "reset", "kept", "stripped", "refused"]
 Evidence = Literal["user", "exporter", "place", "values", "assumed"]
 Status = Literal["verified", "unverified", "skipped"]
 MeasuredOn = Literal["given inputs", "made-up inputs", "tensors"]
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -329,7 +328,7 @@ class VerifyResult:
 
 
 @dataclass(frozen=True)
-class FolderResult(Generic[Result]):
+class FolderResult[Result]:
     """The results for a model of several files.
 
     Example: `onnxinit.reinit_all("trained", dry_run=True).left_out`

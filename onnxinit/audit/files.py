@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Generic, TypeVar
+from typing import IO, Any
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from onnxinit.results import Survivor
 from onnxinit.storage.load import load
 from onnxinit.storage.text import BINARY_START, UTF16_MARKS, text_format
 
-Owner = TypeVar("Owner", bound=Hashable)
 Content = Callable[[], Iterator[bytes]]  # It can be read several times.
 
 CHUNK_BYTES = 1 << 20
@@ -38,7 +37,7 @@ _WIDER: list[np.dtype[Any]] = [np.dtype(np.float32), np.dtype(np.float16)]  # th
 _ERRORS = (OSError, EOFError, RuntimeError, NotImplementedError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
-class FileSearch(Generic[Owner]):
+class FileSearch[Owner: Hashable]:
     """Looks for the tensors of several sources at once, and holds only a few bytes of each."""
 
     def __init__(self) -> None:

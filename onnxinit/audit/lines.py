@@ -55,7 +55,7 @@ class Tensor(NamedTuple):
         corner = self.corner(last=False)
         return [self.read(0, LINE_VALUES), corner.T.flat[:LINE_VALUES], corner[0].copy(), corner[:, 0].copy()]
 
-    def searched_lines(self) -> "Lines":
+    def searched_lines(self) -> Lines:
         first = self.corner(last=False)
         if max(first.shape) <= 2 * SEARCHED_LINES:
             return Lines.of([*first, *first.T])
@@ -72,7 +72,7 @@ class Lines(NamedTuple):
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, lines: list[Array]) -> "Lines":
+    def of(cls, lines: list[Array]) -> Lines:
         """Zeros and a mask's fills count as missing: they stay where they were under fresh values too."""
         values = np.zeros((len(lines), max(map(len, lines))), np.float32)
         for row, line in zip(values, lines, strict=True):
@@ -90,7 +90,7 @@ class Lines(NamedTuple):
             np.nan_to_num(values), np.where(telling, np.tanh(MIN_DEVIATIONS / np.sqrt(counts - 3)), np.inf)[:, 0]
         )
 
-    def correlated(self, other: "Lines") -> Array:
+    def correlated(self, other: Lines) -> Array:
         width = min(self.values.shape[1], other.values.shape[1])
         products = abs(self.values[:, :width] @ other.values[:, :width].T)
         return np.asarray((products > self.least[:, None]) & (products > other.least))

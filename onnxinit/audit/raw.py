@@ -4,15 +4,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import ml_dtypes
 import numpy as np
 
 from onnxinit.graph.stored import Array, Stored
 from onnxinit.storage.payloads import FileRange, chunk_numbers
-
-Owner = TypeVar("Owner", bound=Hashable)
 
 WORD = 8  # files are scanned in aligned words, so a needle is listed at each of this many shifts
 NEEDLE_BYTES, MIN_NEEDLE_BYTES, NEEDLE_SAMPLE_VALUES = 32, 2 * WORD, 1024
@@ -21,7 +18,7 @@ GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 / phi, for Fibonacci hashing
 FLOAT_TYPES = (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)  # of checkpoints
 
 
-class Needles(Generic[Owner]):
+class Needles[Owner: Hashable]:
     """Short runs of bytes from tensors. Add all of them before the first search."""
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ def devices(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]
     return starting_with(typed, ("auto", "cpu", *PROVIDERS))
 
 
-def _from_model(words: "Callable[[Graph], Iterable[str]]") -> Completer:
+def _from_model(words: Callable[[Graph], Iterable[str]]) -> Completer:
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
         from onnxinit.graph.index import index
         from onnxinit.storage.load import load
@@ -40,7 +40,7 @@ def _from_model(words: "Callable[[Graph], Iterable[str]]") -> Completer:
     return complete
 
 
-def _names(graph: "Graph") -> list[str]:
+def _names(graph: Graph) -> list[str]:
     tables = (stored.name for stored, *_ in graph.holdings if stored.size > 1)
     return [*tables, *(node.name for node in graph.nodes if node.proto.name)]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import Field, fields
 from pathlib import Path
 from types import NoneType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import click
 
@@ -21,12 +21,13 @@ from onnxinit.runtime.devices import parse_device
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-Command = TypeVar("Command", bound=Callable[..., Any])
 _SHAPE = re.compile(r"(?:(.*)[:=])?\s*[\[(]?\s*((?:\d+(?:\s*[,xX×\s]\s*\d+)*)?)[\s,]*[\])]?", re.DOTALL)  # noqa: RUF001
 _WORDS = {"true": 1, "false": 0}
 
+type Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-class Word(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+
+class Word(click.ParamType[str]):
     """One of a few words, in any letter case and by any of its usual names."""
 
     name = "word"
@@ -37,7 +38,7 @@ class Word(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return "|".join(self.choices)
 
-    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list["CompletionItem"]:
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
         from click.shell_completion import CompletionItem
 
         return [CompletionItem(word) for word in completion.starting_with(incomplete.lower(), self.choices)]
@@ -109,8 +110,8 @@ def _number(word: str) -> float:
     return int(word) if word.lstrip("+-").isdecimal() and len(word) < 19 else float(word)
 
 
-def _group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
+def _group(*options: Callable[[Any], Any]) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
             command = option(command)
         return command
@@ -134,13 +135,13 @@ _PARSING: dict[str, dict[str, Any]] = {
 }
 
 
-def of(group: type[Group], *names: str) -> Callable[[Command], Command]:
+def of(group: type[Group], *names: str) -> Decorator:
     """The flags for a group of onnxinit/options.py, or for those of its options that are named."""
     chosen = [each for each in fields(group) if each.metadata and (not names or each.name in names)]
     return _group(*(_from_field(each, group.section) for each in chosen))
 
 
-def _from_field(field: "Field[Any]", section: str) -> Callable[[Command], Command]:
+def _from_field(field: Field[Any], section: str) -> Decorator:
     description: Description = field.metadata["description"]
     declaration = flag_of(field.name)
     settings: dict[str, Any]
@@ -166,7 +167,7 @@ def _click_type(annotation: Any) -> Any:
     return Word(get_args(annotation)) if get_origin(annotation) is Literal else annotation
 
 
-def option(*declarations: str, section: str = "Output", **settings: Any) -> Callable[[Command], Command]:
+def option(*declarations: str, section: str = "Output", **settings: Any) -> Decorator:
     return click.option(*declarations, cls=SectionedOption, section=section, **settings)
 
 

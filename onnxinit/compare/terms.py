@@ -28,7 +28,7 @@ class Share(NamedTuple):
     part: float = 0
     whole: float = 0
 
-    def plus(self, other: "Share") -> "Share":
+    def plus(self, other: Share) -> Share:
         return Share(self.part + other.part, self.whole + other.whole)
 
     @property
@@ -50,7 +50,7 @@ class Difference(NamedTuple):
         """What a tolerance is held against."""
         return max(self.distance, self.differing.ratio or 0)
 
-    def plus(self, other: "Difference") -> "Difference":
+    def plus(self, other: Difference) -> Difference:
         """A near tie flips one label in any conversion, so labels count over all samples. Floats count on each."""
         return Difference(
             max(self.distance, other.distance),

@@ -45,7 +45,7 @@ class Precision(NamedTuple):
 
     @classmethod
     @cache
-    def of(cls, dtype: np.dtype[Any]) -> "Precision":
+    def of(cls, dtype: np.dtype[Any]) -> Precision:
         """Doubles count as float32, in which they were often made. Integers are exact."""
         if "float" not in dtype.name:
             return cls(0)
@@ -58,7 +58,8 @@ class Precision(NamedTuple):
 
     def error(self, values: ArrayLike) -> Array:
         """How far rounding can have moved each value."""
-        binade = np.where(np.equal(values, 0), 0, np.ldexp(0.5, np.frexp(values)[1]))
+        array = np.asarray(values)
+        binade = np.where(array == 0, 0, np.ldexp(0.5, np.frexp(array)[1]))
         return np.asarray(np.maximum(self.eps * binade, self.step) / 2)
 
 

@@ -28,7 +28,7 @@ class Grid(NamedTuple):
     levels: tuple[float, ...] = ()  # what each level stands for, if they are few and uneven
 
     @classmethod
-    def of(cls, dtype: np.dtype[Any], span: tuple[int, int] | None, levels: tuple[float, ...] = ()) -> "Grid":
+    def of(cls, dtype: np.dtype[Any], span: tuple[int, int] | None, levels: tuple[float, ...] = ()) -> Grid:
         """`span` has the lowest and the highest level of an integer type."""
         if span:
             middle = (sum(span) + 1) // 2

@@ -32,7 +32,7 @@ class Along(NamedTuple):
         counts = np.minimum((places + 1) * self.stride, start + size) - np.maximum(places * self.stride, start)
         return np.repeat(values[places % len(values)], counts)
 
-    def transpose(self, size: int) -> "Along":
+    def transpose(self, size: int) -> Along:
         """The same axis in the transpose of a matrix with so many values."""
         return Along(self.values, size // len(self.values) if self.stride == 1 else 1)
 
@@ -56,7 +56,7 @@ class ChannelAffine(NamedTuple):
         weights = np.mean(self.weights.values.astype(np.float64) ** 2) if self.weights else 1
         return np.asarray(np.sqrt((rms * self.gains.values.astype(np.float64)) ** 2 + shifts * weights))
 
-    def transpose(self, size: int) -> "ChannelAffine":
+    def transpose(self, size: int) -> ChannelAffine:
         return ChannelAffine(self.gains.transpose(size), *(part and part.transpose(size) for part in self[1:]))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeVar, get_args
+from typing import Literal, NamedTuple, get_args
 
 from onnxinit.errors import OnnxInitError
 
@@ -11,7 +11,6 @@ Scheme = Literal["xavier", "xavier-normal", "kaiming", "kaiming-uniform", "msra-
 RndType = Literal["uniform", "gaussian", "truncated", "orthogonal"]
 FactorType = Literal["avg", "in", "out", "max"]
 FanRule = Literal["shape", "connectivity"]
-Word = TypeVar("Word", bound=str)
 RND_TYPES: tuple[RndType, ...] = get_args(RndType)
 FACTOR_TYPES: tuple[FactorType, ...] = get_args(FactorType)
 FAN_RULES: tuple[FanRule, ...] = get_args(FanRule)
@@ -77,7 +76,7 @@ SCHEMES: dict[Scheme, Rule] = {
 }
 
 
-def spelled(text: str, choices: tuple[Word, ...]) -> Word:
+def spelled[Word: str](text: str, choices: tuple[Word, ...]) -> Word:
     """Return the choice that `text` means, in any letter case and by any of its usual names."""
     word = text.strip().lower().replace("_", "-")
     word = _ALIASES.get(word, word)

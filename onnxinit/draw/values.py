@@ -42,12 +42,12 @@ class Draw:
         """Whether its blocks are rows of quantiles and nothing more, which can then be encoded ahead."""
         return type(self) is Draw and bool(self.lanes and self.std) and not (self.period or self.affines or self.sparse)
 
-    def narrowed(self, size: int, bits: int) -> "Draw":
+    def narrowed(self, size: int, bits: int) -> Draw:
         """Return one that suits a tensor of this size and width. A small one would not repay a table."""
         return replace(self, lanes=quantiles.lanes_for(bits)) if size >= BLOCK_VALUES else self
 
     @property
-    def envelope(self) -> "Draw":
+    def envelope(self) -> Draw:
         """Plain values that are as large as those of its largest channel, for a quantizer to make room for."""
         mean, std = self.mean, self.std * (self.sparse.gain if self.sparse else 1)
         for affines in self.affines:
@@ -104,11 +104,11 @@ class Draw:
     def block(self, index: int, count: int) -> Floats:
         return self._sample(str(index), count)
 
-    def transposable(self, shape: tuple[int, ...]) -> "Draw":
+    def transposable(self, shape: tuple[int, ...]) -> Draw:
         """Return one for a matrix of this shape whose transpose can be drawn too."""
         return Tiled(**vars(self), shape=(shape[0], shape[1]))
 
-    def transpose(self) -> "Draw":
+    def transpose(self) -> Draw:
         """Return the transpose of one that is turnable."""
         return self
 

@@ -38,7 +38,7 @@ class Call(NamedTuple):
     proto: NodeProto
     function: FunctionProto
     attributes: Mapping[str, AttributeProto]
-    caller: "Call | None"
+    caller: Call | None
 
 
 @dataclass(eq=False, slots=True)
@@ -50,9 +50,9 @@ class Node:
     inputs: list[Value | None]
     outputs: list[Value | None]
     attributes: Mapping[str, AttributeProto]
-    scope: "Scope"
+    scope: Scope
     call: Call | None
-    bodies: Mapping[str, list["Scope"]]
+    bodies: Mapping[str, list[Scope]]
     link: bool = False  # not in the file: it carries a value across the edge of a function or a subgraph
     slot: int | None = None  # for a link into a function or a subgraph, the input of `proto` that it carries
     order: int = 0
@@ -103,13 +103,13 @@ class Scope:
     """The main graph, or the body of a branch or a loop."""
 
     proto: GraphProto
-    parent: "Scope | None"
+    parent: Scope | None
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     initializers: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
 
-    def within(self, other: "Scope") -> bool:
+    def within(self, other: Scope) -> bool:
         return self is other or (self.parent is not None and self.parent.within(other))
 
 

@@ -101,7 +101,7 @@ class Stored:
             data = values.tobytes() if self.bits >= 8 else numpy_helper.from_array(values).raw_data
         return tensor_checksum(self.data_type, InMemory(data))
 
-    def snapshot(self) -> "Stored":
+    def snapshot(self) -> Stored:
         """Return one that goes on reading the present values after this one is assigned."""
         return Stored(self.model, self.name, copy.deepcopy(self.proto))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from typing import TypeVar
 
 from onnxinit.graph.nodes import Node, Value, moved_from, origin, readers
 from onnxinit.graph.stored import Stored
@@ -11,10 +10,9 @@ from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
 MAX_STEPS = 8  # how far a neighbour can be
 MAX_NEIGHBOURS = 32  # keeps a search short where one value has thousands of readers
 MAX_SEARCHED = 1000  # for a search that each layer makes over its whole block, so that the time stays linear
-Item = TypeVar("Item", bound=Hashable)
 
 
-def walk(
+def walk[Item: Hashable](
     first: Iterable[Item],
     step: Callable[[Item], Iterable[Item]],
     max_steps: float = math.inf,

@@ -133,7 +133,7 @@ def _measure_outputs(plan: Plan, layers: list[Layer], maker: InputMaker, statist
     for layer in layers:
         mean = observation.array(layer.output, "mean")
         variance = observation.array(layer.output, "variance")
-        if mean is None or variance is None or not np.isfinite([mean, variance]).all():
+        if mean is None or variance is None or not np.isfinite(np.stack([mean, variance])).all():
             continue
         moments = Moments(mean.astype(np.float64), np.sqrt(variance.astype(np.float64)))
         has_few_samples = (observation.number(layer.output, "count") or 0) < MIN_SAMPLES * layer.channels

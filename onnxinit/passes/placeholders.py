@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, MutableSequence
-from typing import TypeVar
 
 from onnx import TensorProto
 
@@ -23,8 +22,6 @@ from onnxinit.structure.context import Context
 from onnxinit.verdicts.findings import NEUTRAL, Analysis
 from onnxinit.verdicts.places import NORM_ROLES, adjoins_layer
 from onnxinit.verdicts.uses import Use
-
-Proto = TypeVar("Proto")
 
 
 def adopt_parameter_inputs(job: Job) -> bool:
@@ -149,7 +146,7 @@ def _is_as_a_parameter(use: Use, shape: tuple[int, ...]) -> bool:
     return use.role in DRAWN | NORM_ROLES or adjoins_layer(use, shape)
 
 
-def _remove(protos: MutableSequence[Proto], is_unwanted: Callable[[Proto], bool]) -> None:
+def _remove[Proto](protos: MutableSequence[Proto], is_unwanted: Callable[[Proto], bool]) -> None:
     """In place, so that the others stay the objects that they are."""
     for position in reversed(range(len(protos))):
         if is_unwanted(protos[position]):

@@ -90,7 +90,7 @@ def _read_configuration(model: Path | None) -> _Configuration:
     for name in CONFIGURATIONS:
         try:
             settings = list(_settings(json.loads(model.with_name(name).read_bytes()), is_local=False))
-        except (OSError, ValueError):
+        except OSError, ValueError:
             continue
         bases = {is_local: float(value) for key, value, is_local in settings if _is_base(key, value)}
         if bases and not found.bases:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # A lone file should not pay for importing these.
 
 
 class Family:
-    def __init__(self, options: Options, files: dict[str, Path], output: "FolderOutput | None" = None) -> None:
+    def __init__(self, options: Options, files: dict[str, Path], output: FolderOutput | None = None) -> None:
         """`files` go by their names in the output."""
         self.options = options
         self.files = files
@@ -44,7 +44,7 @@ class Family:
             self._find_ties()
             self._match_tied_weights()
 
-    def members(self) -> list["Member"]:
+    def members(self) -> list[Member]:
         return [Member(path, self, name) for name, path in self.files.items()]
 
     def load(self, model: ModelLike) -> Model:
@@ -92,7 +92,7 @@ class Member:
     name: str = ""  # within the family, unless it is alone
 
     @classmethod
-    def alone(cls, model: ModelLike, options: Options) -> "Member":
+    def alone(cls, model: ModelLike, options: Options) -> Member:
         return cls(model, Family(options, {}))
 
     @property
@@ -108,7 +108,7 @@ class Member:
         family = self.family
         return Job(family.load(self.model), family.options, family.choice, family.shared_by(self.name), device)
 
-    def remember(self, plan: "Plan") -> None:
+    def remember(self, plan: Plan) -> None:
         """Have later files repeat the draws of the tensors that they share with this one."""
         if self.name:
             self.family.draws |= plan.by_identity()

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from inspect import signature
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from onnxinit.audit.files import FileSearch
 from onnxinit.errors import OnnxInitError, some
@@ -21,8 +21,6 @@ from onnxinit.storage.folder_output import FolderOutput, output_names
 from onnxinit.storage.folders import Folder, Models
 from onnxinit.storage.load import load
 from onnxinit.structure.context import Context
-
-Rewritten = TypeVar("Rewritten", ReinitResult, StripResult)
 
 
 def reinit_all(models: Models, output: Output = None, **options: Any) -> FolderResult[ReinitResult]:
@@ -150,7 +148,7 @@ def _naming(member: Member) -> Iterator[None]:
         raise
 
 
-def _rewrite(
+def _rewrite[Rewritten: (ReinitResult, StripResult)](
     command: Callable[[Member, Output], Rewritten], tag: str, models: Models, output: Output, options: Options
 ) -> FolderResult[Rewritten]:
     folder = Folder.of(models, Path(output) if output else None)

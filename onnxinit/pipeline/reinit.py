@@ -163,7 +163,7 @@ def _note_absent_values(job: Job) -> None:
         job.notes.append(f"The file had no values for {some(absent)}. They are filled like any other.")
 
 
-def _measure_source(job: Job, member: Member) -> "SourceStatistics":
+def _measure_source(job: Job, member: Member) -> SourceStatistics:
     from onnxinit.init.source_statistics import measure_source
 
     job.run([split_shared_tensors])  # It changes no value, and gives each tensor one role.

@@ -129,7 +129,7 @@ def worker() -> Worker:
     return current
 
 
-def _listen(process: "subprocess.Popen[bytes]", replies: "queue.SimpleQueue[tuple[str, Any]]") -> None:
+def _listen(process: subprocess.Popen[bytes], replies: queue.SimpleQueue[tuple[str, Any]]) -> None:
     assert process.stdout
     try:
         with process.stdout, suppress(EOFError, pickle.UnpicklingError):
@@ -139,7 +139,7 @@ def _listen(process: "subprocess.Popen[bytes]", replies: "queue.SimpleQueue[tupl
         replies.put(("gone", None))
 
 
-def _stop(process: "subprocess.Popen[bytes]", log: Any, parent: int) -> None:
+def _stop(process: subprocess.Popen[bytes], log: Any, parent: int) -> None:
     if parent == os.getpid():  # A forked copy of the caller leaves it alone.
         process.kill()
         with suppress(OSError):

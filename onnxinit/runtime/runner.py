@@ -48,7 +48,7 @@ class Sessions(ExitStack):
         self._runners: list[Runner] = []
         self.callback(self.release)
 
-    def runner(self, context: Context) -> "Runner":
+    def runner(self, context: Context) -> Runner:
         runner = Runner(context, self)
         self._runners.append(runner)
         return runner

@@ -52,8 +52,6 @@ class Runtime:
         save_as: str | None,
     ) -> tuple[str, list[tuple[str, str]]]:
         """Return the name of the first provider, and each node with the provider that took it."""
-        if providers and not hasattr(self.ort.InferenceSession, "get_provider_graph_assignment_info"):
-            raise RuntimeError("ONNX Runtime before 1.24 does not say which nodes run on a device")
         options = self._options(*effort, bool(providers))
         if folder and isinstance(model, bytes):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", ".")
@@ -156,7 +154,7 @@ def _stem(provider: str) -> str:
     return provider.removesuffix("ExecutionProvider").lower()
 
 
-def _listen(stream: IO[bytes], requests: "queue.SimpleQueue[tuple[str, tuple[Any, ...]]]") -> None:
+def _listen(stream: IO[bytes], requests: queue.SimpleQueue[tuple[str, tuple[Any, ...]]]) -> None:
     """The end of the input means that the parent is gone, so this process ends too, even in the middle of a run."""
     try:
         while True:

@@ -22,7 +22,7 @@ class Earlier:
         entries = recipe.entries(self.model.proto) if self.model else []
         self.last_command = entries[-1].key if entries else None
 
-    def current(self) -> "Earlier":
+    def current(self) -> Earlier:
         """Another run may have written there meanwhile."""
         return self if _identity(self.path) == self._identity else Earlier(self.path)
 

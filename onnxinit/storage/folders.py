@@ -25,7 +25,7 @@ class Folder:
     is_whole: bool  # a folder was given, and not a list of files
 
     @classmethod
-    def of(cls, given: Models, output: Path | None = None) -> "Folder":
+    def of(cls, given: Models, output: Path | None = None) -> Folder:
         listed = [Path(given)] if isinstance(given, str | os.PathLike) else [Path(each) for each in given]
         is_whole = len(listed) == 1 and listed[0].is_dir()
         if is_whole:

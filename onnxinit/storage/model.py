@@ -38,7 +38,7 @@ class Model:
         """How much it declared and came without."""
         return sum(payload.nbytes for payload in self.payloads if isinstance(payload, Absent))
 
-    def copy(self, proto: ModelProto | None = None) -> "Model":
+    def copy(self, proto: ModelProto | None = None) -> Model:
         """Return an independent model with this one's payloads, around its own proto or one derived from it."""
         if proto is None:
             proto = ModelProto()

@@ -49,7 +49,7 @@ def read_settings(path: Path) -> Any:
     """Return None unless it is JSON."""
     try:
         return json.loads(path.read_bytes()) if path.suffix == ".json" else None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
 
 

@@ -43,7 +43,7 @@ class Weight(NamedTuple):
     is_random: bool = False  # by the word of the model that it came from
 
     @classmethod
-    def of(cls, values: NDArray[Any]) -> "Weight":
+    def of(cls, values: NDArray[Any]) -> Weight:
         tensor = numpy_helper.from_array(_native(values))
         is_text = tensor.data_type == TensorProto.STRING
         return cls(tensor.data_type, values.shape, InMemory(tensor.SerializeToString() if is_text else tensor.raw_data))

@@ -9,12 +9,10 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
-
-T = TypeVar("T")
 
 LARGE_BYTES = 1024  # onnx's own threshold for external data; shapes and axes stay below it
 VARINT_FIELDS = {"int32_data": 5, "int64_data": 7, "uint64_data": 11}
@@ -54,7 +52,7 @@ def skim(file: BinaryIO, size: int) -> tuple[bytes, list[range]]:
     return b"".join(_walk(file, size, lambda start, end: end - start >= LARGE_BYTES, cut)), ranges
 
 
-def splice(data: bytes, payloads: Sequence[T], size_of: Callable[[T], int]) -> list[bytes | T]:
+def splice[T](data: bytes, payloads: Sequence[T], size_of: Callable[[T], int]) -> list[bytes | T]:
     """Return the pieces of the model that has `payloads[i]` in place of each `token(i)`."""
     starts = [*(match.start() for match in re.finditer(_MARK, data)), len(data)]
 
@@ -65,7 +63,7 @@ def splice(data: bytes, payloads: Sequence[T], size_of: Callable[[T], int]) -> l
     return _walk(io.BytesIO(data), len(data), lambda start, end: starts[bisect_left(starts, start)] < end, paste)
 
 
-def _walk(
+def _walk[T](
     file: BinaryIO, size: int, wanted: Callable[[int, int], bool], swap: Callable[[int, int], tuple[T, int]]
 ) -> list[bytes | T]:
     """Copy a model, entering each `wanted` field and replacing the payloads found there."""

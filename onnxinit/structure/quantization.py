@@ -40,7 +40,7 @@ class Quantized:
         None,
         None,
     )  # of a Clip on the quantized values, as PyTorch's 7-bit ones have
-    factors: list["Quantized"] = field(default_factory=list)  # those whose scales are folded into this one's
+    factors: list[Quantized] = field(default_factory=list)  # those whose scales are folded into this one's
 
     @property
     def per_value(self) -> int:

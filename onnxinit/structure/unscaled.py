@@ -24,7 +24,7 @@ class Unscaled(NamedTuple):
     quantized: Quantized | None = None
 
     @classmethod
-    def of(cls, stored: Stored, quantization: Quantization) -> "Unscaled":
+    def of(cls, stored: Stored, quantization: Quantization) -> Unscaled:
         quantized = quantization.of_tensor.get(stored)
         return cls(stored, quantized if quantized and not quantized.quantizer else None)
 

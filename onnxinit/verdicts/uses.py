@@ -29,13 +29,13 @@ class Use:
     role: Role
     node: Node | None  # the reader, or None for a graph output
     slot: int  # the reader's input, or -1 for an attribute
-    onward: "Use | None" = None  # the use of the reader's output that this one serves
-    last: "Use | None" = None  # the end of that chain
+    onward: Use | None = None  # the use of the reader's output that this one serves
+    last: Use | None = None  # the end of that chain
     weak: bool = False  # counts only if the value has no other use
     builds_weight: bool = False  # indices that pick a weight's values from a list of centroids
 
     @property
-    def end(self) -> "Use":
+    def end(self) -> Use:
         return self.last or self
 
     @property
@@ -54,7 +54,7 @@ class Use:
     def is_only_moved(self) -> bool:
         return all(map(walks.moves, self.between))
 
-    def hops(self) -> Iterator["Use"]:
+    def hops(self) -> Iterator[Use]:
         use: Use | None = self
         while use:
             yield use

@@ -87,7 +87,7 @@ def test_bytes_do_not_depend_on_the_thread_count(tmp_path, monkeypatch, scheme):
 def passes_checker(model):
     try:
         onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+    except onnx.checker.ValidationError, onnx.shape_inference.InferenceError:
         return False
     return True
 

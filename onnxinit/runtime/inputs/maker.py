@@ -48,7 +48,7 @@ class InputMaker:
         """Whether the user has left the values of some input open."""
         return any(value.name not in self.user.values for value in self._inputs)
 
-    def with_sample(self, user: UserInputs) -> "InputMaker":
+    def with_sample(self, user: UserInputs) -> InputMaker:
         return InputMaker(self._context, user)
 
     def makes_up_cache(self, guess: Guess) -> bool:

@@ -129,7 +129,7 @@ class Samples:
         copies = {key: np.array(array) if isinstance(array, np.memmap) else array for key, array in arrays.items()}
         return check_inputs(self._graph, copies, self._shapes)
 
-    def _as_stack(self, name: str, array: Array) -> "_Stack | None":
+    def _as_stack(self, name: str, array: Array) -> _Stack | None:
         """Several samples have one more axis than the input, or a multiple of its fixed batch."""
         declared = shape_of(find_input(self._graph, name).declared)
         if declared is None or array.size <= 1 or fits(array.shape, declared) or self._is_flat(name, array):

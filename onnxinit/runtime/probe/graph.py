@@ -24,7 +24,7 @@ class Tap(NamedTuple):
     """A function to call where the graph computes a value, like a forward hook."""
 
     value: Value
-    function: Callable[["TapPoint"], None]
+    function: Callable[[TapPoint], None]
     before: bool = False  # ahead of the node that computes it, so that it can replace that node's inputs
 
 
@@ -37,7 +37,7 @@ class Report(NamedTuple):
 class TapPoint:
     """What a tap gets. It may assign to `output`, or if it comes before the node, to items of `inputs`."""
 
-    probe: "ProbeGraph"
+    probe: ProbeGraph
     value: Value
     node: Node
     inputs: list[Tensor]  # One that the node leaves out has the name "".

@@ -53,7 +53,7 @@ class Tensor:
         self.data_type = data_type
         self.is_vector = is_vector  # if that is known, which saves a Reshape
 
-    def op(self, op_type: str, *others: "Operand", **attributes: Any) -> "Tensor":
+    def op(self, op_type: str, *others: Operand, **attributes: Any) -> Tensor:
         """Apply any standard operator, with this tensor as its first input."""
         inputs = [self, *map(self.beside, others)]
         output = self.builder.new_name()
@@ -62,7 +62,7 @@ class Tensor:
             node.attribute.extend(_attribute(*entry) for entry in attributes.items())
         return Tensor(output, self.builder, self.data_type)
 
-    def beside(self, other: "Operand") -> "Tensor":
+    def beside(self, other: Operand) -> Tensor:
         """Return a number or an array as a tensor of this probe. A number becomes a vector of size 1."""
         if isinstance(other, Tensor):
             return other
@@ -72,95 +72,95 @@ class Tensor:
             return Tensor(name, self.builder, is_vector=other.ndim == 1)
         return Tensor(self.builder.shared_constant((other,), np.float32), self.builder, is_vector=True)
 
-    def pointwise(self, op_type: str, *others: "Operand", **attributes: Any) -> "Tensor":
+    def pointwise(self, op_type: str, *others: Operand, **attributes: Any) -> Tensor:
         """Apply an operator that works value by value."""
         tensors = [self.beside(other) for other in others]
         result = self.op(op_type, *tensors, **attributes)
         is_vector = self.is_vector and all(each.is_vector for each in tensors)
         return result.known_as_vector() if is_vector else result
 
-    def __add__(self, other: "Operand") -> "Tensor":
+    def __add__(self, other: Operand) -> Tensor:
         return self.pointwise("Add", other)
 
-    def __sub__(self, other: "Operand") -> "Tensor":
+    def __sub__(self, other: Operand) -> Tensor:
         return self.pointwise("Sub", other)
 
-    def __rsub__(self, other: float) -> "Tensor":
+    def __rsub__(self, other: float) -> Tensor:
         return self.beside(other) - self
 
-    def __mul__(self, other: "Operand") -> "Tensor":
+    def __mul__(self, other: Operand) -> Tensor:
         return self.pointwise("Mul", other)
 
-    def __truediv__(self, other: "Operand") -> "Tensor":
+    def __truediv__(self, other: Operand) -> Tensor:
         return self.pointwise("Div", other)
 
-    def __pow__(self, other: "Operand") -> "Tensor":
+    def __pow__(self, other: Operand) -> Tensor:
         return self.pointwise("Pow", other)
 
-    def __matmul__(self, other: "Operand") -> "Tensor":
+    def __matmul__(self, other: Operand) -> Tensor:
         return self.op("MatMul", other)
 
-    def abs(self) -> "Tensor":
+    def abs(self) -> Tensor:
         return self.pointwise("Abs")
 
-    def relu(self) -> "Tensor":
+    def relu(self) -> Tensor:
         return self.pointwise("Relu")
 
-    def sqrt(self) -> "Tensor":
+    def sqrt(self) -> Tensor:
         return self.pointwise("Sqrt")
 
-    def maximum(self, other: "Operand") -> "Tensor":
+    def maximum(self, other: Operand) -> Tensor:
         return self.pointwise("Max", other)
 
-    def minimum(self, other: "Operand") -> "Tensor":
+    def minimum(self, other: Operand) -> Tensor:
         return self.pointwise("Min", other)
 
-    def is_below(self, other: "Operand") -> "Tensor":
+    def is_below(self, other: Operand) -> Tensor:
         """1.0 where it is, and 0.0 elsewhere."""
         return self.pointwise("Less", other).cast(TensorProto.FLOAT)
 
-    def is_above(self, other: "Operand") -> "Tensor":
+    def is_above(self, other: Operand) -> Tensor:
         """1.0 where it is, and 0.0 elsewhere."""
         return self.pointwise("Greater", other).cast(TensorProto.FLOAT)
 
-    def cast(self, data_type: int) -> "Tensor":
+    def cast(self, data_type: int) -> Tensor:
         result = self.pointwise("Cast", to=data_type)
         return Tensor(result.name, self.builder, data_type, result.is_vector)
 
-    def reshape(self, *shape: int) -> "Tensor":
+    def reshape(self, *shape: int) -> Tensor:
         """As in ONNX, 0 keeps an axis's size. With no sizes, the result is a scalar."""
         result = self.op("Reshape", self._integers(shape))
         return result.known_as_vector() if len(shape) == 1 else result
 
-    def known_as_vector(self) -> "Tensor":
+    def known_as_vector(self) -> Tensor:
         return Tensor(self.name, self.builder, self.data_type, is_vector=True)
 
-    def flatten(self) -> "Tensor":
+    def flatten(self) -> Tensor:
         return self if self.is_vector else self.reshape(-1)
 
-    def size(self) -> "Tensor":
+    def size(self) -> Tensor:
         """How many values it has, as a vector of size 1."""
         return self.op("Size").flatten().cast(TensorProto.DOUBLE)
 
-    def mean(self) -> "Tensor":
+    def mean(self) -> Tensor:
         """Of all its values, as a vector of size 1."""
         return self.flatten().op("ReduceMean").known_as_vector()
 
-    def max(self) -> "Tensor":
+    def max(self) -> Tensor:
         """Of all its values, as a vector of size 1."""
         return self.flatten().op("ReduceMax").known_as_vector()
 
-    def mean_square(self) -> "Tensor":
+    def mean_square(self) -> Tensor:
         flat = self.flatten()
         return (flat * flat).mean()
 
-    def reduce(self, op_type: str, axes: tuple[int, ...], keepdims: int = 0) -> "Tensor":
+    def reduce(self, op_type: str, axes: tuple[int, ...], keepdims: int = 0) -> Tensor:
         """Apply ReduceMean or ReduceMax along some axes."""
         if self.builder.opset >= AXES_AS_INPUT:
             return self.op(op_type, self._integers(axes), keepdims=keepdims)
         return self.op(op_type, axes=axes, keepdims=keepdims)
 
-    def _integers(self, values: tuple[int, ...]) -> "Tensor":
+    def _integers(self, values: tuple[int, ...]) -> Tensor:
         name = self.builder.shared_constant(values, np.int64)
         return Tensor(name, self.builder, TensorProto.INT64, is_vector=True)
 
