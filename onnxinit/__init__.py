@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from onnxinit.pipeline.folder import verify_all as verify_all
     from onnxinit.pipeline.inspect import inspect as inspect
     from onnxinit.pipeline.prelu import relu_to_prelu as relu_to_prelu
+    from onnxinit.pipeline.reduce import reduce as reduce
     from onnxinit.pipeline.refit import refit as refit
     from onnxinit.pipeline.refit import trainable as trainable
     from onnxinit.pipeline.reinit import reinit as reinit
@@ -36,13 +37,14 @@ else:
         "pipeline.folder": "inspect_all reinit_all strip_all verify_all",
         "pipeline.inspect": "inspect",
         "pipeline.prelu": "relu_to_prelu",
+        "pipeline.reduce": "reduce",
         "pipeline.refit": "refit trainable",
         "pipeline.reinit": "reinit",
         "pipeline.signal": "signal",
         "pipeline.strip": "strip",
         "pipeline.verify": "verify",
         "results": "Action Evidence Status Task Audit Inspection LayerGain LayerSignal OutputReport PreluResult "
-        "ReinitResult ReluReport Scrubbed "
+        "Noise ReduceResult ReinitResult ReluReport Scrubbed "
         "Anonymized Disclosure FolderResult NormReport RefitResult Timing Trainable "
         "SampleReport Signal StripResult Survivor TensorReport Verification VerifyResult",
     }

@@ -6,6 +6,7 @@ This module imports neither onnx nor NumPy, so that the help is fast. For the sa
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from onnxinit.storage.write import Progress
 
 Patterns = str | Iterable[str]
+
+DEFAULT_TIMEOUT = 600.0  # seconds. A slow converter must not pass for one that hangs.
 
 
 class Description(NamedTuple):
@@ -81,6 +84,22 @@ def _check_agreement(share: float) -> float:
     if not 0 <= share <= 1:
         raise OnnxInitError(f"The agreement is a share from 0 to 1, not {share}. For 99%, pass --agreement 0.99.")
     return share
+
+
+def _check_pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.PatternError as error:
+        raise OnnxInitError(
+            f"{text!r} is no regular expression: {error}. Put \\ before each ( or [ in --match."
+        ) from None
+    return text
+
+
+def _check_timeout(seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise OnnxInitError(f"The timeout must be finite and positive, not {seconds}. Try --timeout 60.")
+    return float(seconds)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -221,6 +240,23 @@ class CheckOptions(Group):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class FaultOptions(Group):
+    """What `reduce` takes for the fault."""
+
+    section = "Checks"
+    match: str | None = option(None, "The output of the fault matches this.", "REGEX", check=_check_pattern)
+    timeout: float = option(
+        DEFAULT_TIMEOUT,
+        f"A command that takes longer has failed.  [default: {DEFAULT_TIMEOUT:g}]",
+        "SECONDS",
+        check=_check_timeout,
+    )
+
+    def pattern(self) -> re.Pattern[str] | None:
+        return None if self.match is None else re.compile(self.match, re.MULTILINE)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class RunOptions(Group):
     """Where a model runs, and on what."""
 
@@ -253,6 +289,7 @@ class Options:
     retraining: RetrainingOptions = field(default_factory=RetrainingOptions)
     choice: ChoiceOptions = field(default_factory=ChoiceOptions)
     checks: CheckOptions = field(default_factory=CheckOptions)
+    fault: FaultOptions = field(default_factory=FaultOptions)
     run: RunOptions = field(default_factory=RunOptions)
     write: WriteOptions = field(default_factory=WriteOptions)
 

@@ -14,6 +14,7 @@ from onnxinit.draw.rules import Rule
 Action = Literal["drawn", "reset", "kept", "stripped", "refused"]
 Evidence = Literal["user", "exporter", "place", "values", "assumed"]
 Status = Literal["verified", "unverified", "skipped"]
+Noise = Literal["plain", "sized", "like source"]
 MeasuredOn = Literal["given inputs", "made-up inputs", "tensors"]
 
 
@@ -325,6 +326,28 @@ class VerifyResult:
     tolerance: float | None = None  # that was asked for
     agreement: float | None = None  # that was asked for
     samples: SampleReport | None = None  # under a gate, or if several were given
+
+
+@dataclass(frozen=True)
+class ReduceResult:
+    """The report that `reduce` wrote.
+
+    Example: `onnxinit.reduce("model.onnx", lambda model, inputs: False, "report.zip").text`
+    """
+
+    source: Path | None
+    output: Path
+    fault: str  # how the report fails
+    source_nodes: int
+    operators: tuple[str, ...]  # of the nodes that are left
+    checks: int
+    is_interrupted: bool  # so it may not be the smallest
+    noise: Noise  # what the values show of the real ones
+    kept: tuple[str, ...]  # the tensors and inputs that have their real values
+    members: tuple[str, ...]  # of the zip file
+    size_bytes: int
+    text: str  # of report.md
+    names: dict[str, str]  # the old one for each new one. The report does not hold them.
 
 
 @dataclass(frozen=True)

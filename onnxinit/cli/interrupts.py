@@ -11,6 +11,12 @@ from contextlib import contextmanager, suppress
 from onnxinit.storage.scratch import remove_all
 
 GRACE_SECONDS = 0.3  # for the main thread to unwind by itself
+_FORGIVING = threading.Event()
+
+
+def forgive_one() -> None:
+    """Leave the first Ctrl-C to the library, which then finishes what it has."""
+    _FORGIVING.set()
 
 
 @contextmanager
@@ -20,7 +26,10 @@ def prompt() -> Iterator[None]:
     writer.setblocking(False)
 
     def watch() -> None:
-        if reader.recv(1):
+        received = reader.recv(1)
+        if received == bytes([signal.SIGINT]) and _FORGIVING.is_set():
+            received = reader.recv(1)
+        if received:
             time.sleep(GRACE_SECONDS)
             remove_all()
             with suppress(OSError):  # After SIGHUP the terminal is gone. Otherwise a progress bar hid its cursor.

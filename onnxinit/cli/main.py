@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from onnxinit.options import (
     CheckOptions,
     ChoiceOptions,
     DrawOptions,
+    FaultOptions,
     FileOptions,
     RetrainingOptions,
     RuleOptions,
@@ -39,7 +41,8 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """Every failure becomes one line. Under --json it is on standard output too, with any results."""
-        as_json = "--json" in map(str.lower, ctx.args)
+        own_words = takewhile(lambda word: word != "--", ctx.args)
+        as_json = "--json" in map(str.lower, own_words)
         try:
             return super().invoke(ctx)
         except (OnnxInitError, MemoryError, click.UsageError) as error:
@@ -277,6 +280,35 @@ def signal(
             error.result = results or None
             raise
     _print(results, as_json, quiet, verbose)
+
+
+@main.command()
+@options.model
+@click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
+@options.of(FaultOptions)
+@options.option(
+    "--keep", section="Choice", multiple=True, metavar="GLOB", help="Share the real values of these tensors or inputs."
+)
+@options.of(RunOptions)
+@options.output
+@options.printing
+def reduce(command: tuple[str, ...], as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
+    """Cut a failing model to a bug report that can be shared.
+
+    The fault is that COMMAND fails, with the paths of a model and its inputs in place of {model} and {inputs}.
+    Without a command, it is what verify finds.
+
+    \b
+    Examples:
+      onnxinit reduce model.onnx --match 'Unsupported op' -- converter {model}
+      onnxinit reduce model.onnx --input x.npy -- python cmp.py {model} {inputs}
+      onnxinit reduce half.onnx --device webgpu
+    """
+    _start_runtime(arguments)
+    interrupts.forgive_one()
+    with _progress(quiet, "Looking for the fault", "Cutting", "Removing what is private") as bar:
+        result = onnxinit.reduce(check=command or None, **arguments, progress=bar)
+    _print(result, as_json, quiet, verbose)
 
 
 def _rewrite(command: str, as_json: bool, quiet: bool, verbose: bool, arguments: dict[str, Any]) -> None:

@@ -243,13 +243,23 @@ def _attributes(proto: NodeProto, call: Call | None) -> Mapping[str, AttributePr
     }
 
 
-def _names_read(attributes: Iterable[AttributeProto]) -> set[str]:
+def names_read(node: NodeProto) -> set[str]:
+    """Its inputs, and what its subgraphs take from outside."""
+    return _captured(node.attribute).union(node.input) - {""}
+
+
+def in_order(protos: Sequence[NodeProto]) -> list[int]:
+    """The positions of a body's nodes, each after those that it reads."""
+    return list(_order([(proto, proto.input[:], proto.output[:], _attributes(proto, None)) for proto in protos]))
+
+
+def _captured(attributes: Iterable[AttributeProto]) -> set[str]:
     """The names that these attributes' graphs take from outside."""
     free: set[str] = set()
     for graph in (graph for attribute in attributes if attribute.type in _GRAPHS for graph in graphs_in(attribute)):
         read = {info.name for info in graph.output}
         for proto in graph.node:
-            read.update(proto.input, _names_read(proto.attribute))
+            read.update(proto.input, _captured(proto.attribute))
         own = [*(entry.name for entry in graph.input), *(entry.name for entry in graph.initializer)]
         free |= read.difference(own, *(proto.output for proto in graph.node))
     return free
@@ -258,7 +268,7 @@ def _names_read(attributes: Iterable[AttributeProto]) -> set[str]:
 def _order(rows: list[_Row]) -> Iterable[int]:
     """The specification wants nodes sorted, but ONNX Runtime runs those that are not, so some tools write them."""
     maker = {name: position for position, row in enumerate(rows) for name in row[2] if name}
-    reads = [[*row[1], *sorted(_names_read(row[3].values()))] if row[3] else row[1] for row in rows]
+    reads = [[*row[1], *sorted(_captured(row[3].values()))] if row[3] else row[1] for row in rows]
     if all(maker.get(name, -1) < position for position, names in enumerate(reads) for name in names):
         return range(len(rows))
     needs = {position: [maker[name] for name in names if name in maker] for position, names in enumerate(reads)}

@@ -23,7 +23,7 @@ from onnxinit.structure.unscaled import Unscaled
 from onnxinit.verdicts.findings import Finding
 from onnxinit.verdicts.fresh import indexed_length
 
-_WIDEST_DRAW = 7  # standard deviations; see samplers.gaussian
+WIDEST_DRAW = 7  # standard deviations; see samplers.gaussian
 
 
 class Filler:
@@ -106,7 +106,7 @@ def _require_representable(stored: Stored, draw: Draw) -> None:
         return
     limits = ml_dtypes.finfo(np.float32 if stored.dtype == np.float64 else stored.dtype)  # Draws are float32.
     is_too_small = 0 < draw.std < float(limits.smallest_subnormal)
-    is_too_large = abs(draw.mean) + _WIDEST_DRAW * draw.std > float(limits.max)
+    is_too_large = abs(draw.mean) + WIDEST_DRAW * draw.std > float(limits.max)
     if is_too_small or is_too_large:
         raise OnnxInitError(
             f"{stored.name!r} is {stored.dtype.name}, which cannot hold values near "

@@ -53,10 +53,20 @@ class _Names:
 
 def anonymize(job: Job) -> bool:
     """The index stays usable, since no node or tensor is added or removed."""
+    graph = job.context.graph
+    return _anonymize(job, [value.name for value in (*graph.inputs, *graph.main.outputs)])
+
+
+def anonymize_all(job: Job) -> bool:
+    """The inputs and outputs too."""
+    return _anonymize(job, [])
+
+
+def _anonymize(job: Job, interface: list[str]) -> bool:
     selection = job.selection
     graph = job.context.graph
     model = job.model.proto
-    kept = [*(value.name for value in (*graph.inputs, *graph.main.outputs)), *_demanded(model)]
+    kept = [*interface, *_demanded(model)]
     names = _Names(set(kept))
     _rename_labels(job.analysis, names)
     _clear_texts(model)

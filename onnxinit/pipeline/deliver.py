@@ -62,7 +62,7 @@ class Destination:
         if self.output:
             paths.require_replaceable(self.output, files)
 
-    def deliver(self, ledger: NewLedger | None, check: Check, in_data_file: bool = False) -> dict[str, Any]:
+    def deliver(self, ledger: NewLedger | None, check: Check | None, in_data_file: bool = False) -> dict[str, Any]:
         """Return the fields that every result has."""
         model = self._job.model
         options = self._job.options.write
@@ -87,8 +87,8 @@ class Destination:
         data_file = self.output.parent / data_names[0] if data_names else None
         return fields | {"verification": verification, "data_file": data_file}
 
-    def _verify(self, check: Check, load_staged: Callable[[], Model]) -> Verification:
-        if self._job.device is None:
+    def _verify(self, check: Check | None, load_staged: Callable[[], Model]) -> Verification:
+        if self._job.device is None or check is None:
             return SKIPPED
         with Sessions(self._job.device) as sessions:
             subject = sessions.runner(Context(load_staged()))

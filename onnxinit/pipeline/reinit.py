@@ -1,23 +1,24 @@
 """`reinit`: give every learned tensor a fresh value."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, FactorType, FanRule, RndType, Scheme
-from onnxinit.draw.values import reproducibly
+from onnxinit.draw.values import Draw, reproducibly
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.init.fill import Filler
 from onnxinit.init.modifiers import add_jitter, apply_modifiers
 from onnxinit.init.plan import Plan, make_plan
 from onnxinit.init.ranges import quantized_activations
 from onnxinit.init.report import report
-from onnxinit.options import Options, Patterns
+from onnxinit.options import DrawOptions, Options, Patterns
 from onnxinit.passes.job import Job
 from onnxinit.passes.order import COMPLETING, cleaning, edits
 from onnxinit.passes.split import split_shared_tensors
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member
-from onnxinit.results import ReinitResult
+from onnxinit.results import LayerGain, ReinitResult
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Inputs
 from onnxinit.runtime.inputs.user import InputShapes
@@ -89,7 +90,7 @@ def reinit_file(member: Member, output: Output) -> ReinitResult:
     job.run(COMPLETING)
 
     # Measure the source.
-    statistics = _measure_source(job, member) if options.draw.like_source else None
+    statistics = measure_source_of(job, member.family.draws) if options.draw.like_source else None
 
     # Edit the graph.
     job.run(edits(options))
@@ -108,21 +109,8 @@ def reinit_file(member: Member, output: Output) -> ReinitResult:
     apply_modifiers(plan, options.draw)
 
     with reproducibly(plan.rule.rnd_type):
-        # Fit the plan to a run.
-        filler = Filler(plan)
-        gains = None
-        if options.draw.calibrate:
-            from onnxinit.init.calibrate import calibrate
-
-            gains = calibrate(filler, maker, options.draw.jitter)
-        if statistics:
-            from onnxinit.init.match_statistics import match_statistics
-
-            match_statistics(filler, maker, statistics)
-        add_jitter(plan, options.draw.jitter)
-
-        # Fill and quantize.
-        filler.fill_and_quantize(maker)
+        # Fit the plan to a run, fill and quantize.
+        gains = fit_and_fill(plan, maker, options.draw, statistics)
         member.remember(plan)
 
         # Stage, verify and publish.
@@ -146,6 +134,25 @@ def reinit_file(member: Member, output: Output) -> ReinitResult:
     )
 
 
+def fit_and_fill(
+    plan: Plan, maker: InputMaker, options: DrawOptions, statistics: SourceStatistics | None
+) -> tuple[LayerGain, ...] | None:
+    """Return what calibration did, if it was asked for."""
+    filler = Filler(plan)
+    gains = None
+    if options.calibrate:
+        from onnxinit.init.calibrate import calibrate
+
+        gains = calibrate(filler, maker, options.jitter)
+    if statistics:
+        from onnxinit.init.match_statistics import match_statistics
+
+        match_statistics(filler, maker, statistics)
+    add_jitter(plan, options.jitter)
+    filler.fill_and_quantize(maker)
+    return gains
+
+
 def _require_consistent(options: Options) -> None:
     if options.slopes.channel_shared and not options.slopes.prelu:
         raise OnnxInitError("--channel-shared is about new slopes. Add --prelu.")
@@ -163,12 +170,12 @@ def _note_absent_values(job: Job) -> None:
         job.notes.append(f"The file had no values for {some(absent)}. They are filled like any other.")
 
 
-def _measure_source(job: Job, member: Member) -> SourceStatistics:
+def measure_source_of(job: Job, earlier: Mapping[str, Draw] = {}) -> SourceStatistics:
     from onnxinit.init.source_statistics import measure_source
 
     job.run([split_shared_tensors])  # It changes no value, and gives each tensor one role.
     job.selection.require_possible()
-    plan = make_plan(job.selection, job.options, member.family.draws)
+    plan = make_plan(job.selection, job.options, earlier)
     return measure_source(plan, InputMaker(job.context, job.user_inputs))
 
 

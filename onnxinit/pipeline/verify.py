@@ -23,10 +23,8 @@ from onnxinit.verdicts.findings import Analysis
 from onnxinit.verification.gate import Gate
 from onnxinit.verification.health import require_finite_on_zeros, require_no_overflow, warn_of_useless_outputs
 from onnxinit.verification.likeness import outputs_match
-from onnxinit.verification.run import SKIPPED, Run, verify_run
+from onnxinit.verification.run import CPU_TOLERANCE, SKIPPED, Run, verify_run
 from onnxinit.verification.trials import given_trials, made_up_trials
-
-CPU_TOLERANCE = 1e-2  # relative; wide enough for float16
 
 
 def verify(

@@ -51,7 +51,7 @@ def require_no_overflow(run: Run, unless_source_overflows: bool = False, where: 
 
 def require_finite_on_zeros(run: Run) -> None:
     """Silence, a black image and padding are all zeros, and noise does not show what they do to a division."""
-    blank = {name: np.zeros_like(value) for name, value in run.inputs.items() if _is_varied(value)}
+    blank = {name: np.zeros_like(value) for name, value in run.inputs.items() if is_varied(value)}
     if not blank or not run.source:
         return
     inputs = run.inputs | blank
@@ -64,7 +64,7 @@ def require_finite_on_zeros(run: Run) -> None:
         raise failure(f"output {some(names)} is not finite on an input of zeros, where the source's is", advice)
 
 
-def _is_varied(value: object) -> bool:
+def is_varied(value: object) -> bool:
     """Floats that are all the same are a setting or a mask."""
     values = floats_in(value) if isinstance(value, np.ndarray) else None
     return values is not None and bool(np.ptp(values))

@@ -22,6 +22,7 @@ from onnxinit.verification.not_finite import not_finite_error, require_inputs_ma
 from onnxinit.verification.reports import describe, mismatches
 
 _OVER_BUDGET = (OutOfTimeError, OutOfMemoryError)
+CPU_TOLERANCE = 1e-2  # between a device and the CPU: relative, and wide enough for float16
 SKIPPED = Verification("skipped")
 
 
@@ -63,8 +64,8 @@ def verify_output(subject: Runner, source: Runner, user: UserInputs) -> Run:
 
 def verify_run(subject: Runner, source: Runner | None, maker: InputMaker, is_ours: bool) -> Run:
     """Raise if the subject is at fault. If that cannot be told, say why. Under `auto`, the CPU gets a second try."""
-    complaint = _checker_complaint(subject.model)
-    if complaint and source and _checker_complaint(source.model):
+    complaint = checker_complaint(subject.model)
+    if complaint and source and checker_complaint(source.model):
         complaint = None
     elif complaint and is_ours:  # Other tools write files that only it minds, such as unsorted ones.
         raise failure(f"onnx's checker rejects the model but not its source: {complaint}")
@@ -82,7 +83,7 @@ def verify_run(subject: Runner, source: Runner | None, maker: InputMaker, is_our
     return run
 
 
-def _checker_complaint(model: Model) -> str | None:
+def checker_complaint(model: Model) -> str | None:
     try:
         onnx.checker.check_model(model.proto, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError) as error:

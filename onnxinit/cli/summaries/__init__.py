@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxinit import results
-from onnxinit.cli.summaries import rewrites, runs, signals, tensors
+from onnxinit.cli.summaries import reports, rewrites, runs, signals, tensors
 from onnxinit.cli.summaries.parts import Blocks, listed, number_lists
 from onnxinit.cli.text import Line
 
@@ -38,6 +38,7 @@ _SUMMARIES: dict[type, Callable[[Any, bool], Blocks]] = {
     results.RefitResult: rewrites.refit,
     results.Inspection: tensors.inspection,
     results.VerifyResult: runs.verify,
+    results.ReduceResult: reports.reduce,
     results.FolderResult: _folder,
     list: signals.signals,
 }

@@ -1,0 +1,1 @@
+"""Cut a model down to the few nodes on which something still fails."""

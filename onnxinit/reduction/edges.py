@@ -1,0 +1,139 @@
+"""What is known of a case's edges: their types from inference, and their values from a run on the CPU."""
+
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+from onnx import TypeProto, helper
+
+from onnxinit.errors import CannotRunError
+from onnxinit.graph.shapes import infer_types, shape_of
+from onnxinit.graph.stored import Array
+from onnxinit.reduction import marks
+from onnxinit.reduction.case import Case
+from onnxinit.reduction.prune import prune
+from onnxinit.runtime.devices import CPU
+from onnxinit.runtime.inputs.maker import Arrays, InputMaker
+from onnxinit.runtime.inputs.user import UserInputs
+from onnxinit.runtime.limits import open_loops
+from onnxinit.runtime.runner import Sessions
+from onnxinit.structure.context import Context
+
+
+class Edges:
+    """Each answer is found when first asked for."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self._context = Context(case.model)
+        self._values: Arrays = {}
+
+    @cached_property
+    def types(self) -> dict[str, TypeProto]:
+        return infer_types(self.case.model.proto)
+
+    @cached_property
+    def varying(self) -> set[str]:
+        """Those that depend on an input's values."""
+        graph = self._context.graph
+        return marks.reached_by_inputs(graph, {value.name for value in graph.inputs})
+
+    @cached_property
+    def learned(self) -> set[str]:
+        return marks.reached_by_weights(self._context.graph)
+
+    @cached_property
+    def private(self) -> set[str]:
+        return self.learned | marks.reached_by_inputs(self._context.graph, self.case.private)
+
+    @cached_property
+    def runs(self) -> bool:
+        with suppress(CannotRunError):
+            run(self.case)
+            return True
+        return False
+
+    def is_known(self, name: str) -> bool:
+        """Whether its inferred type is enough to declare it."""
+        declared = self.types.get(name, TypeProto())
+        if declared.WhichOneof("value") not in ("tensor_type", None):
+            return True
+        return bool(declared.tensor_type.elem_type) and shape_of(declared) is not None
+
+    def values(self, names: Collection[str]) -> Arrays:
+        """Only the nodes ahead of these are run, so what fails later does not matter. If those fail, there are none."""
+        if missing := [name for name in names if name not in self._values]:
+            probe = self.case.copy()
+            del probe.graph.output[:]
+            probe.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in missing)
+            with suppress(CannotRunError):
+                self._values |= run(prune(probe))
+        return {name: self._values[name] for name in names if name in self._values}
+
+    def input_type(self, name: str) -> TypeProto | None:
+        """An axis stays dynamic only if it is one of the inputs' own. Any other gets the size that it had."""
+        value = self._values.get(name)
+        if not isinstance(value, np.ndarray):
+            is_tensor = self.is_known(name) and self.types[name].HasField("tensor_type")
+            return self.types[name] if is_tensor else None
+        declared = _type_of(value, value.shape)
+        inferred = self.types.get(name, TypeProto()).tensor_type.shape.dim
+        dynamic = {dim.dim_param for info in self.case.graph.input for dim in info.type.tensor_type.shape.dim} - {""}
+        for dim, symbolic in zip(declared.tensor_type.shape.dim, inferred, strict=False):
+            if symbolic.dim_param in dynamic:
+                dim.dim_param = symbolic.dim_param
+        return declared
+
+    def output_types(self, names: Iterable[str]) -> dict[str, TypeProto]:
+        """After an operator that nothing knows, an output is taken to have the type and the rank of its input."""
+        found = {name: self.types[name] if self.is_known(name) else None for name in names}
+        values = self.values([name for name, declared in found.items() if not declared])
+        for name, value in values.items():
+            if isinstance(value, np.ndarray):
+                found[name] = _type_of(value, [None] * value.ndim)
+        return {name: declared or self._guess_type(name) for name, declared in found.items()}
+
+    def _guess_type(self, name: str) -> TypeProto:
+        producers = {output: node for node in self.case.graph.node if node.input for output in node.output}
+        while not self.is_known(name) and name in producers:
+            name = producers[name].input[0]
+        declared = self.types.get(name, TypeProto())
+        return helper.make_tensor_type_proto(declared.tensor_type.elem_type, [None] * len(shape_of(declared) or ()))
+
+
+def _type_of(value: Array, shape: Sequence[int | None]) -> TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+def run(case: Case) -> Arrays:
+    context = Context(case.model)
+    with Sessions(CPU) as sessions:
+        sessions.may_never_stop = bool(open_loops(context.graph))
+        return dict(sessions.runner(context).run(case.inputs))
+
+
+def complete_inputs(context: Context, user: UserInputs) -> Arrays:
+    """Make up what the user left open: the first guess with finite outputs, or else the one that got furthest."""
+    maker = InputMaker(context, user)
+    first_that_runs = None
+    with Sessions(CPU) as sessions:
+        sessions.may_never_stop = bool(open_loops(context.graph))
+        runner = sessions.runner(context)
+        can_try = maker.makes_up_values and not runner.load()
+        for attempt in runner.try_guesses(maker, maker.guesses() if can_try else ()):
+            if attempt.error:
+                continue
+            if not runner.not_finite(attempt.outputs):
+                return attempt.inputs
+            first_that_runs = first_that_runs or attempt.inputs
+    return first_that_runs or maker.make(next(maker.guesses()))
+
+
+def with_all_inputs(case: Case) -> Case:
+    """Make up the values of its new inputs that no run could give."""
+    context = Context(case.model)
+    if all(value.name in case.inputs for value in context.graph.inputs):
+        return case
+    known = {name: value for name, value in case.inputs.items() if isinstance(value, np.ndarray)}
+    return Case(case.model, complete_inputs(context, UserInputs(known)) | case.inputs, case.private)
