@@ -24,7 +24,7 @@ from onnxinit.pipeline.reinit import fit_and_fill, measure_source_of
 from onnxinit.reduction.case import DATA_FILE_NAME, MODEL_FILE, Case, save_inputs
 from onnxinit.reduction.fault import Failure, Fault
 from onnxinit.reduction.marks import MarkedHistory
-from onnxinit.reduction.noise import Likeness, give_rough_sizes, noise_for
+from onnxinit.reduction.noise import Likeness, adopt_lone_codes, fill_with_codes, give_rough_sizes, noise_for
 from onnxinit.reduction.search import chunk_sizes
 from onnxinit.results import Noise
 from onnxinit.runtime.inputs.maker import Arrays, Guess, InputMaker
@@ -57,10 +57,11 @@ def write_disguised(case: Case, disguise: Disguise, kept: Collection[str], folde
     """Write the model and its inputs. Those named in `kept` keep their values. Return the old name for each new one."""
     job = _job(case, disguise.noise, kept)
     destination = Destination(job, folder / MODEL_FILE, recipe.REINIT, lambda origin: DATA_FILE_NAME)
-    statistics = measure_source_of(job) if job.options.draw.like_source else None
     job.run([split_shared_tensors])
     selection = job.selection
+    lone_codes = adopt_lone_codes(selection)
     selection.require_possible()
+    statistics = measure_source_of(job) if job.options.draw.like_source else None
     inputs = _disguised_inputs(case, job, disguise.inputs, kept)
     maker = InputMaker(job.context, _as_given(inputs))
     job.run([anonymize_all])
@@ -71,6 +72,8 @@ def write_disguised(case: Case, disguise: Disguise, kept: Collection[str], folde
     if disguise.noise == "sized":
         give_rough_sizes(plan)
     fit_and_fill(plan, maker, job.options.draw, statistics)
+    for stored in lone_codes:
+        fill_with_codes(stored)
     recipe.record(job.model.proto, recipe.REINIT, **job.options.recipe({}), reduced=disguise.noise)
     destination.deliver(ledger, check=None)
 

@@ -11,13 +11,17 @@ import numpy as np
 
 from onnxinit.compare.terms import is_float
 from onnxinit.draw.overlays import period_for
+from onnxinit.draw.samplers import stream
 from onnxinit.draw.values import Draw
-from onnxinit.graph.stored import Array
+from onnxinit.graph.stored import Array, Stored
 from onnxinit.init.fill import WIDEST_DRAW
 from onnxinit.init.masks import mask_depth
 from onnxinit.init.modifiers import FLOAT32_BYTES
 from onnxinit.init.plan import Plan
+from onnxinit.init.selection import Selection
+from onnxinit.storage.payloads import InMemory
 
+BYTE_BITS = 8
 UNIFORM_PEAK = math.sqrt(3)  # in standard deviations
 
 
@@ -70,6 +74,24 @@ def give_rough_sizes(plan: Plan) -> None:
             plan.draws[finding] = Draw(sizes.sign * std, std / 2, "uniform", plan.key(finding), period=draw.period)
         else:
             plan.draws[finding] = Draw(0, std, "gaussian", plan.key(finding), period=draw.period)
+
+
+def adopt_lone_codes(selection: Selection) -> list[Stored]:
+    """Return the quantized weights that a cut has parted from their scales, and lift their refusal.
+
+    No rule can size such a weight, but any codes will do in a report.
+    """
+    refused = (finding for finding in selection.chosen_in_order() if finding.verdict.refusal)
+    lone = [finding for finding in refused if "int" in finding.stored.dtype.name and finding.stored.bits <= BYTE_BITS]
+    for finding in lone:
+        finding.verdict = finding.verdict._replace(refusal=None)
+    return [finding.stored for finding in lone]
+
+
+def fill_with_codes(stored: Stored) -> None:
+    count = math.ceil(stored.size * stored.bits / BYTE_BITS)
+    block = np.random.Generator(stream(stored.key)).bytes(period_for(count, 1) or count)
+    stored.assign(InMemory(np.resize(np.frombuffer(block, np.uint8), count).tobytes()))
 
 
 def noise_for(value: Array, made_up: Array, likeness: Likeness, key: str) -> Array:

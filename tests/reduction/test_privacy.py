@@ -40,9 +40,11 @@ def test_the_same_report_has_the_same_bytes(tmp_path):
 
 
 def test_a_learned_value_stays_learned_without_its_layer(tmp_path):
-    text = "(float[1,16] x) => (float[1,1] y) { m = MatMul(x, w)  y = Add(m, b) }"
-    _, model, _ = reduced(build(text, w=(16, 1), b=[0.5]), lacks("Add"), tmp_path)
-    assert [each.tolist() for each in arrays(model).values()] != [[0.5]]
+    text = "(float[1,16] x) => (float[1,16] y) { s = Abs(b)  y = Gemm(x, w, s) }"
+    source = build(text, w=(16, 16), b=np.arange(16.0, dtype="f"))
+    assert all(row.learned for row in onnxinit.inspect(source).tensors)
+    _, model, _ = reduced(source, lacks("Abs"), tmp_path)
+    assert np.ptp(*arrays(model).values()) < 1
 
 
 def test_what_was_computed_from_a_weight_is_replaced(tmp_path):
