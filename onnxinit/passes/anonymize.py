@@ -28,6 +28,7 @@ FUNCTION = "F"
 OVERLOAD = "o"
 ATTRIBUTE = "a"
 LABEL = "class"
+_SIZE_FUNCTIONS = ("floor", "ceil", "ceiling", "min", "max", "mod")
 _WORD = re.compile(r"[^\s()+*/,?-]*[^\s()+*/,?\d.-][^\s()+*/,?-]*")  # in an axis's name, which may be a formula
 
 
@@ -187,6 +188,12 @@ def _rename_interface(body: GraphProto | FunctionProto, names: _Names) -> None:
         _rename_axes(info.type, names)
 
 
+def _rename_word(word: re.Match[str], names: _Names) -> str:
+    """Runtimes parse a formula, so its functions stay."""
+    is_call = word.string.startswith("(", word.end())
+    return word[0] if is_call and word[0].lower() in _SIZE_FUNCTIONS else names(AXIS, word[0])
+
+
 def _rename_axes(declared: TypeProto, names: _Names) -> None:
     if declared.denotation:
         declared.ClearField("denotation")
@@ -198,7 +205,7 @@ def _rename_axes(declared: TypeProto, names: _Names) -> None:
     for dim in dims:
         dim.ClearField("denotation")
         if dim.dim_param:
-            dim.dim_param = _WORD.sub(lambda word: names(AXIS, word[0]), str(dim.dim_param))
+            dim.dim_param = _WORD.sub(lambda word: _rename_word(word, names), str(dim.dim_param))
     for field in ("elem_type", "value_type"):
         if isinstance(element := getattr(inner, field, None), TypeProto):
             _rename_axes(element, names)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorShapeProto
 
 from onnxinit.graph.index import in_order
 from onnxinit.graph.stored import Array
@@ -68,6 +68,12 @@ def _as_saved(array: Array) -> Array:
 def bodies_of(proto: ModelProto) -> list[Body]:
     """The main graph comes first."""
     return [body for body, _ in bodies(proto)]
+
+
+def declared_axes(proto: ModelProto) -> list[TensorShapeProto.Dimension]:
+    graphs = [body for body in bodies_of(proto) if isinstance(body, GraphProto)]
+    declared = (info for graph in graphs for info in (*graph.input, *graph.output, *graph.value_info))
+    return [dim for info in declared for dim in info.type.tensor_type.shape.dim]
 
 
 def has(node: NodeProto, trait: Trait) -> bool:

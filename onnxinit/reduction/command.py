@@ -22,6 +22,7 @@ Command = Sequence[str | os.PathLike[str]]
 Function = Callable[[Path, Path], object]  # takes the paths of the model and its inputs
 
 MODEL, INPUTS = "{model}", "{inputs}"
+SENTENCE_WORDS = 3  # A frame has at most "at" and a function's name.
 MAX_OUTPUT_BYTES = 1 << 24  # of each stream, from its end
 
 
@@ -50,8 +51,8 @@ def run_command(command: Command, timeout: float, folder: Path) -> Failure | Non
         return Failure(f"a timeout after {timeout:g} s", output, "")
     if code < 0:  # Only an abort has last words. Before any other crash, the last line is whatever came last.
         name = signal.strsignal(-code) or f"signal {-code}"
-        return Failure(f"a crash ({name})", output, _last_line(errors) if -code == signal.SIGABRT else "")
-    return Failure(f"exit status {code}", output, _last_line(output)) if code else None
+        return Failure(f"a crash ({name})", output, _headline(errors) if -code == signal.SIGABRT else "")
+    return Failure(f"exit status {code}", output, _headline(output)) if code else None
 
 
 def call_function(function: Function, folder: Path) -> Failure | None:
@@ -60,7 +61,7 @@ def call_function(function: Function, folder: Path) -> Failure | None:
         result = function(folder / MODEL_FILE, folder / INPUTS_FILE)
     except Exception as error:
         output = "".join(traceback.format_exception_only(error)).strip()
-        return Failure(f"an exception ({type(error).__name__})", output, _last_line(output))
+        return Failure(f"an exception ({type(error).__name__})", output, _headline(output))
     return Failure("a result of False", "", "") if result is False or result is np.False_ else None
 
 
@@ -87,6 +88,10 @@ def _tail(file: IO[bytes]) -> str:
     return click.unstyle("\n".join(file.read().decode(errors="replace").splitlines())).strip()
 
 
-def _last_line(text: str) -> str:
-    """That has a word in it."""
-    return next((line.strip() for line in reversed(text.splitlines()) if any(map(str.isalpha, line))), "")
+def _headline(text: str) -> str:
+    """The last line with a message. A stack trace may follow it, whose frames are indented and are no sentences."""
+    for line in reversed(text.splitlines()):
+        is_sentence = sum(word.isalpha() for word in line.split()) >= SENTENCE_WORDS
+        if is_sentence or (line[:1].isalpha() and not line.rstrip().endswith(":")):
+            return line.strip()
+    return ""

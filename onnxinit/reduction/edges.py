@@ -34,10 +34,15 @@ class Edges:
         return infer_types(self.case.model.proto)
 
     @cached_property
+    def _is_dynamic(self) -> bool:
+        """Then no size may be fixed by a cut. A tool would find it at odds with the others, which is a new fault."""
+        return any(None in (shape_of(value.declared) or ()) for value in self._context.graph.inputs)
+
+    @cached_property
     def varying(self) -> set[str]:
-        """Those that depend on an input's values."""
+        """Those that can differ from one run to the next."""
         graph = self._context.graph
-        return marks.reached_by_inputs(graph, {value.name for value in graph.inputs})
+        return marks.reached_by(graph, graph.inputs, through_shapes=self._is_dynamic)
 
     @cached_property
     def learned(self) -> set[str]:
@@ -45,7 +50,9 @@ class Edges:
 
     @cached_property
     def private(self) -> set[str]:
-        return self.learned | marks.reached_by_inputs(self._context.graph, self.case.private)
+        graph = self._context.graph
+        given = [value for value in graph.inputs if value.name in self.case.private]
+        return self.learned | marks.reached_by(graph, given)
 
     @cached_property
     def runs(self) -> bool:
@@ -72,18 +79,14 @@ class Edges:
         return {name: self._values[name] for name in names if name in self._values}
 
     def input_type(self, name: str) -> TypeProto | None:
-        """An axis stays dynamic only if it is one of the inputs' own. Any other gets the size that it had."""
+        """None if it cannot be an input. Ask for its value first."""
         value = self._values.get(name)
+        inferred = self.types[name] if self.is_known(name) else None
         if not isinstance(value, np.ndarray):
-            is_tensor = self.is_known(name) and self.types[name].HasField("tensor_type")
-            return self.types[name] if is_tensor else None
-        declared = _type_of(value, value.shape)
-        inferred = self.types.get(name, TypeProto()).tensor_type.shape.dim
-        dynamic = {dim.dim_param for info in self.case.graph.input for dim in info.type.tensor_type.shape.dim} - {""}
-        for dim, symbolic in zip(declared.tensor_type.shape.dim, inferred, strict=False):
-            if symbolic.dim_param in dynamic:
-                dim.dim_param = symbolic.dim_param
-        return declared
+            return inferred if inferred and inferred.HasField("tensor_type") else None
+        if self._is_dynamic:
+            return inferred or _type_of(value, [None] * value.ndim)
+        return _type_of(value, value.shape)
 
     def output_types(self, names: Iterable[str]) -> dict[str, TypeProto]:
         """After an operator that nothing knows, an output is taken to have the type and the rank of its input."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.nodes import Graph
-from onnxinit.reduction.case import Case
+from onnxinit.reduction.case import Case, declared_axes
 from onnxinit.storage.scratch import scratch_folder
 
 _TOKEN = re.compile(r"[\w./\\:-]*\w")
@@ -34,6 +34,7 @@ class Fault:
         self._pattern = pattern
         self._operators = {node.op for node in source.nodes} | {each.name for each in source.model.proto.functions}
         self._names = {node.proto.name for node in source.nodes}
+        self._names |= {dim.dim_param for dim in declared_axes(source.model.proto)}
         self._names |= {value.name for node in source.nodes for value in (*node.inputs, *node.outputs) if value}
 
     def find(self, cases: Iterable[Case]) -> Case:

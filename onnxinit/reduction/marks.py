@@ -46,18 +46,14 @@ def reached_by_weights(graph: Graph) -> set[str]:
     learned = [holding for holding in graph.holdings if may_be_learned(holding.stored)]
     values = [value for holding in learned for value in holding.values]
     outputs = [value for holding in learned for node, _ in holding.attribute_of for value in node.outputs if value]
-    return _reached_by(graph, [*values, *outputs])
+    return reached_by(graph, [*values, *outputs])
 
 
-def reached_by_inputs(graph: Graph, names: Collection[str]) -> set[str]:
-    return _reached_by(graph, [value for value in graph.inputs if value.name in names])
-
-
-def _reached_by(graph: Graph, first: list[Value]) -> set[str]:
+def reached_by(graph: Graph, first: list[Value], through_shapes: bool = False) -> set[str]:
     """A shape tells nothing of the values. What comes out of a subgraph is taken to tell of everything."""
     reached = set(first)
     for node in graph.nodes:
-        read = (value for slot, value in enumerate(node.inputs) if node.facts.role(slot) is not Role.SHAPE)
-        if (node.bodies and first) or not reached.isdisjoint(read):
+        slots = (slot for slot, value in enumerate(node.inputs) if value in reached)
+        if (node.bodies and first) or any(through_shapes or node.facts.role(slot) is not Role.SHAPE for slot in slots):
             reached.update(filter(None, node.outputs))
     return {value.name for value in reached}

@@ -10,7 +10,7 @@ from onnxinit.reduction.case import Case, bodies_of, working_nodes
 from onnxinit.reduction.cut import drop
 from onnxinit.reduction.edges import Edges
 from onnxinit.reduction.rewire import bypass, feed
-from onnxinit.reduction.unwrap import unwrapped, without_data_file
+from onnxinit.reduction.simplify import unwrapped, with_fixed_sizes, without_data_file
 from onnxinit.verification.run import checker_complaint
 
 Removal = Callable[[Edges, Collection[int]], Case | None]  # of the nodes at these positions
@@ -30,6 +30,7 @@ class Search:
         return self._edges.case
 
     def run(self) -> None:
+        self._try(with_fixed_sizes(self.smallest))
         self._cut_main_graph()
         while any(map(self._try, unwrapped(self.smallest))):
             self._cut_main_graph()

@@ -31,7 +31,7 @@ def openvino(path, inputs):
 def opencv(path, inputs):
     import cv2
 
-    net = cv2.dnn.readNetFromONNX(path, engine=cv2.dnn.ENGINE_CLASSIC)
+    net = cv2.dnn.readNetFromONNX(path)
     for name, value in inputs.items():
         net.setInput(value, name)
     if inputs:

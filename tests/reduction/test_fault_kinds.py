@@ -36,6 +36,12 @@ def test_the_search_does_not_drift_to_another_operator(tmp_path):
     assert reduced(chain(TWO), tool(code), tmp_path)[0].operators == ("Sin",)
 
 
+def test_a_stack_trace_behind_the_message_is_passed_over(tmp_path):
+    code = "sys.exit(('    Sin is not known' if has('Sin') else 'Other') + '\\nStack backtrace:\\n  0: <unknown>')"
+    result, _, _ = reduced(chain(TWO), tool(code), tmp_path)
+    assert (result.operators, result.fault) == (("Sin",), "exit status 1: Sin is not known")
+
+
 def test_one_of_several_listed_operators_is_enough(tmp_path):
     code = "found = ', '.join(filter(has, ('Sin', 'Erf')))\nsys.exit(found and f'Unsupported: {found}' or 0)"
     assert reduced(chain(TWO), tool(code), tmp_path)[0].operators == ("Erf",)
@@ -132,11 +138,11 @@ def test_the_command_line_passes_the_command_as_given(tmp_path):
 def test_ctrl_c_on_the_command_line_still_writes_a_report(tmp_path):
     source, calls = save(chain(TWO), tmp_path / "a.onnx"), tmp_path / "calls"
     code = f"""open({str(calls)!r}, 'a', 1).write('\\n')
-time.sleep({{3: 60, 4: 1}}.get(os.path.getsize({str(calls)!r}), 0))
+time.sleep({{4: 60, 5: 1}}.get(os.path.getsize({str(calls)!r}), 0))
 sys.exit(1)"""
     arguments = [*COMMAND, "reduce", source, "--", *tool(code)]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, preexec_fn=_hear_ctrl_c) as process:
-        while process.poll() is None and (not calls.exists() or calls.stat().st_size < 3):
+        while process.poll() is None and (not calls.exists() or calls.stat().st_size < 4):
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)
         printed = process.communicate()[0]

@@ -1,5 +1,7 @@
 """The graph is cut to the fewest nodes that fail, and every candidate is valid."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -12,7 +14,7 @@ import onnxinit
 def test_one_operator_is_found_in_few_checks(tmp_path):
     result, model, inputs = reduced(chain("after = Clip(before, , top)", 64, top=6.0), lacks("Clip"), tmp_path)
     assert (result.source_nodes, result.operators) == (130, ("Clip",))
-    assert result.checks <= 11
+    assert result.checks <= 12
     assert model.graph.node[0].input[1] == ""
     assert run(model, inputs)[0].max() <= 6
 
@@ -29,7 +31,28 @@ def test_a_cut_edge_has_the_values_that_it_had(tmp_path):
 
     _, model, _ = reduced(source, check, tmp_path, inputs={"x0": x})
     np.testing.assert_allclose(next(each for each in seen if each is not None), expected, atol=1e-6)
-    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
+    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 3
+
+
+def if_dynamic(check):
+    def check_dynamic(model, inputs):
+        dims = [dim for info in onnx.load(model).graph.input for dim in info.type.tensor_type.shape.dim]
+        return all(dim.HasField("dim_value") for dim in dims) or check(model, inputs)
+
+    return check_dynamic
+
+
+def test_a_cut_fixes_no_size_of_a_model_that_stays_dynamic(tmp_path):
+    source = chain("s = Shape(before)  after = Reshape(before, s)")
+    result, model, _ = reduced(source, if_dynamic(lacks("Reshape")), tmp_path)
+    assert (result.operators, len(model.graph.initializer)) == (("Reshape",), 0)
+
+
+def test_a_cut_edge_keeps_the_formula_of_its_size(tmp_path):
+    source = chain("after = Erf(before)", head="float[?,16] x0")
+    source.graph.value_info.append(onnx.helper.make_tensor_value_info("before", 1, ["floor(falcon/2)", 16]))
+    _, model, _ = reduced(source, if_dynamic(lacks("Erf")), tmp_path)
+    assert re.fullmatch(r"floor\(d\d/2\)", model.graph.input[0].type.tensor_type.shape.dim[0].dim_param)
 
 
 def test_two_nodes_far_apart_stay(tmp_path):
@@ -168,7 +191,7 @@ def test_ctrl_c_finishes_with_the_smallest_so_far(tmp_path):
 
     def check(model, inputs):
         calls.append(outputs_of(model, inputs))
-        if len(calls) == 3:
+        if len(calls) == 4:
             raise KeyboardInterrupt
         return lacks("Tanh")(model, inputs)
 

@@ -1,4 +1,4 @@
-"""Bring what lies in functions, subgraphs and data files into the main graph, where it can be cut."""
+"""Edits that remove no node, and make a case simpler: no functions, subgraphs, dynamic sizes or data file."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from onnxinit.graph.index import index, names_read
 from onnxinit.ops.facts import Trait
 from onnxinit.passes.editor import Editor
 from onnxinit.reduction import marks
-from onnxinit.reduction.case import Case, has
+from onnxinit.reduction.case import Case, declared_axes, has
 from onnxinit.reduction.edges import Edges, with_all_inputs
 from onnxinit.reduction.prune import prune, retain
 from onnxinit.storage.model import DATA_FILE, HOME
@@ -27,6 +27,23 @@ def unwrapped(case: Case) -> Iterator[Case]:
         for number in range(len(_subgraphs(node))):
             if hoisted := _hoist(case.copy(), position, number):
                 yield hoisted
+
+
+def with_fixed_sizes(case: Case) -> Case | None:
+    """Give each input the shape that it has in this run. Any other dynamic size is left to inference."""
+    case = case.copy()
+    sizes: dict[str, int] = {}
+    for info in (info for info in case.graph.input if isinstance(case.inputs.get(info.name), np.ndarray)):
+        for dim, size in zip(info.type.tensor_type.shape.dim, case.inputs[info.name].shape, strict=False):
+            if not dim.HasField("dim_value") or dim.dim_value != size:
+                sizes[dim.dim_param] = size
+                dim.dim_value = size
+    for dim in (dim for dim in declared_axes(case.model.proto) if dim.dim_param):
+        if dim.dim_param in sizes:
+            dim.dim_value = sizes[dim.dim_param]
+        else:
+            dim.ClearField("dim_param")
+    return case if sizes else None
 
 
 def without_data_file(case: Case) -> Case | None:
