@@ -1,8 +1,8 @@
-"""Load a model in another tool, run it, and fail if that does.
+"""Load a model in another tool, and fail if that does.
 
-Usage: python scripts/reduce/run_tool.py {tract,openvino,opencv,mnn,onnxruntime} MODEL [INPUTS.npz]
+Usage: python scripts/reduce/run_tool.py {tract,openvino,opencv,mnn,onnxruntime} MODEL
 
-It needs only NumPy and that tool, so each can have an environment of its own. Without inputs it only loads the model.
+It needs only that tool, so each can have an environment of its own.
 """
 
 import os
@@ -11,34 +11,27 @@ import tempfile
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-import numpy as np
 
-
-def tract(path, inputs):
+def tract(path):
     import tract
 
     tract.onnx().load(path).into_model().into_runnable()
 
 
-def openvino(path, inputs):
+def openvino(path):
     import openvino
 
-    compiled = openvino.Core().compile_model(path, "CPU")
-    if inputs:
-        compiled(inputs)
+    openvino.Core().compile_model(path, "CPU")
 
 
-def opencv(path, inputs):
+def opencv(path):
     import cv2
+    import numpy as np
 
-    net = cv2.dnn.readNetFromONNX(path)
-    for name, value in inputs.items():
-        net.setInput(value, name)
-    if inputs:
-        net.forward()
+    cv2.dnn.readNetFromONNX(path).setInput(np.zeros(1, np.float32))  # It only warns until it gets an input.
 
 
-def mnn(path, inputs):
+def mnn(path):
     import _tools  # The package's own command also sends usage data.
 
     with tempfile.TemporaryDirectory() as folder:
@@ -47,15 +40,13 @@ def mnn(path, inputs):
         sys.exit(not os.listdir(folder))  # noqa: PTH208
 
 
-def onnxruntime(path, inputs):
+def onnxruntime(path):
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    if inputs:
-        session.run(None, inputs)
+    onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
 
 TOOLS = {tool.__name__: tool for tool in (tract, openvino, opencv, mnn, onnxruntime)}
 
 if __name__ == "__main__":
-    TOOLS[sys.argv[1]](sys.argv[2], dict(np.load(sys.argv[3])) if sys.argv[3:] else {})
+    TOOLS[sys.argv[1]](sys.argv[2])
