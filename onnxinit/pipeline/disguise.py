@@ -79,7 +79,7 @@ def write_disguised(case: Case, disguise: Disguise, kept: Collection[str], folde
 
     assert job.anonymized
     old_names = job.anonymized.names
-    new_names = {old_names[info.name]: info.name for info in job.model.proto.graph.input}
+    new_names = {old_names.get(info.name, info.name): info.name for info in job.model.proto.graph.input}
     save_inputs({new_names[name]: value for name, value in inputs.items()}, folder)
     return old_names
 

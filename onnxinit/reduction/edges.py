@@ -31,7 +31,9 @@ class Edges:
 
     @cached_property
     def types(self) -> dict[str, TypeProto]:
-        return infer_types(self.case.model.proto)
+        tensors = self.case.graph.initializer
+        stored = {tensor.name: helper.make_tensor_type_proto(tensor.data_type, tensor.dims) for tensor in tensors}
+        return stored | infer_types(self.case.model.proto)
 
     @cached_property
     def _is_dynamic(self) -> bool:

@@ -89,10 +89,10 @@ class Search:
             return working_nodes(left[body_number]) if body_number < len(left) else []
 
         for size in chunk_sizes(len(nodes())):
-            start = 0
-            while chunk := nodes()[start : start + size]:
-                if not self._try(remove(self._edges, chunk)):
-                    start += size
+            # From the end, since some nodes can go only after their readers.
+            for start in reversed(range(0, len(nodes()), size)):
+                if chunk := nodes()[start : start + size]:
+                    self._try(remove(self._edges, chunk))
 
 
 def chunk_sizes(count: int) -> Iterator[int]:

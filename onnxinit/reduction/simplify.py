@@ -89,7 +89,10 @@ def _first_step(case: Case, node: NodeProto, body: GraphProto) -> list[NodeProto
     """Return nodes that give the body its inputs. Those of an unknown operator's body become the model's."""
     names = [info.name for info in body.input]
     if not (has(node, Trait.LOOPS) or has(node, Trait.SCANS)) or len(names) != len(node.input):
+        retain(case.graph.input, lambda info: info.name not in names)
         case.graph.input.extend(body.input)
+        for name in names:
+            case.inputs.pop(name, None)
         return []
     nodes = [helper.make_node("Identity", [outer], [name]) for outer, name in zip(node.input, names, strict=True)]
     if has(node, Trait.LOOPS):

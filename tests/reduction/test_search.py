@@ -109,6 +109,18 @@ def test_an_operator_whose_output_has_no_type_is_found(tmp_path):
     assert reduced(chain("after = vendor.Mystery(before)"), lacks("Mystery"), tmp_path)[0].operators == ("Mystery",)
 
 
+def test_an_unknown_operator_on_a_weight_does_not_stop_the_cuts(tmp_path):
+    middle = "e = Erf(before)  q = vendor.Quantize(u)  after = MatMul(e, q)"
+    assert reduced(chain(middle, u=(16, 16)), lacks("Quantize"), tmp_path)[0].operators == ("Quantize",)
+
+
+def test_the_body_of_an_unknown_operator_is_taken_out_or_keeps_its_names(tmp_path):
+    middle = "after = vendor.Decode(before) <body = b (float[N,16] x0) => (float[N,16] q) { a = Erf(x0)  q = Neg(a) }>"
+    assert reduced(chain(middle), lacks("Erf"), tmp_path)[0].operators == ("Erf",)
+    text = f"(float[N,16] x0) => (float[N,16] after) {{ {middle.replace('before', 'x0')} }}"
+    assert list(reduced(build(text), lacks("Erf", "Decode"), tmp_path)[2]) == ["x0"]
+
+
 BODY = "a = MatMul({}, inner)  b = Erf(a)  c = Relu(b)  {} = Neg(c)"
 CONTROL = {
     "If": f"""after = If(yes) <then_branch = t () => (float[N,16] p) {{ h = Abs(before)  p = Sin(h) }},
