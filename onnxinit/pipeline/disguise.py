@@ -43,6 +43,7 @@ DISGUISES = (
     Disguise("plain", Likeness.NOTHING),
     Disguise("sized", Likeness.SIZE),
     Disguise("sized", Likeness.RANGE),
+    Disguise("sized", Likeness.RANGE_OF_ONE_SIGN),
     Disguise("like source", Likeness.SIZE),
 )
 

@@ -31,6 +31,7 @@ class Likeness(Enum):
     NOTHING = auto()
     SIZE = auto()
     RANGE = auto()
+    RANGE_OF_ONE_SIGN = auto()  # Sums then grow as they do in real values that are alike.
 
 
 class Sizes(NamedTuple):
@@ -103,12 +104,14 @@ def noise_for(value: Array, made_up: Array, likeness: Likeness, key: str) -> Arr
     if likeness is Likeness.NOTHING:
         return draw.values(0, 0, value.size).reshape(value.shape).astype(value.dtype)
     sizes = Sizes.of([value])
-    if likeness is Likeness.RANGE:
-        draw = replace(draw, std=sizes.peak / UNIFORM_PEAK, rnd_type="uniform")
-    else:
+    if likeness is Likeness.SIZE:
         draw = replace(draw, std=sizes.rms)
+    else:
+        draw = replace(draw, std=sizes.peak / UNIFORM_PEAK, rnd_type="uniform")
     noise = draw.values(0, 0, value.size).astype(np.float64).clip(-sizes.peak, sizes.peak)
-    if sizes.sign:  # With zeros, it is like the output of a Relu.
+    if likeness is Likeness.RANGE_OF_ONE_SIGN:
+        noise = (sizes.sign or 1) * abs(noise)
+    elif sizes.sign:  # With zeros, it is like the output of a Relu.
         noise = sizes.sign * (np.maximum(noise, 0) if sizes.has_zeros else abs(noise))
     if sizes.has_zeros:
         noise[0] = 0

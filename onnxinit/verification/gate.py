@@ -42,6 +42,7 @@ class Gate:
         self._run = run
         self._reference = reference
         self._other = "the source" if reference is run.source else "its run on the CPU"
+        self._others = "the source's" if reference is run.source else "that on the CPU"  # said of an output
         self._comparer: Comparer | None = None
         self._waiting: list[_Answers] = []  # for the comparer, which needs examples
         self._totals: dict[str, Difference] = {}  # by output
@@ -155,19 +156,17 @@ class Gate:
         total = self._totals[name]
         where = self._worst_of_output[name][1]
         if total.change == math.inf:
-            raise failure(f"output {name!r} cannot be held against {self._other}'s {where}")
+            raise failure(f"output {name!r} cannot be held against {self._others} {where}")
         if total.distance > tolerance:
-            found = f"output {name!r} is {total.distance:.3g} away from {self._other}'s {where}"
+            found = f"output {name!r} is {total.distance:.3g} away from {self._others} {where}"
         else:
-            found = f"a share of {total.change:.3g} of output {name!r} differs from {self._other}'s, most {where}"
+            found = f"a share of {total.change:.3g} of output {name!r} differs from {self._others}, most {where}"
         raise failure(f"{found}, past the tolerance of {tolerance:g}")
 
     def _require_agreement(self, least: float) -> None:
         for name, total in self._totals.items():
             if total.change == math.inf:
-                raise failure(
-                    f"output {name!r} cannot be held against {self._other}'s {self._worst_of_output[name][1]}"
-                )
+                raise failure(f"output {name!r} cannot be held against {self._others} {self._worst_of_output[name][1]}")
         shares = {name: share for name, total in self._totals.items() if (share := total.agreeing.ratio) is not None}
         if not shares:
             self._run.doubt("It runs, but no output holds classes or detections to agree on. Pass --tolerance instead")

@@ -97,6 +97,13 @@ def test_without_a_command_a_hidden_overflow_is_the_fault(tmp_path):
     assert onnxinit.signal(model, inputs=inputs).overflows_at
 
 
+def test_an_overflow_from_values_that_are_alike_needs_no_real_ones(tmp_path):
+    text = """(float16[4,256] x, float16[256,4] z) => (float16[4,4] y) { s = MatMul(x, z)  y = Softmax(s) }"""
+    x = (np.sign(noise(4, 256)) * 32).astype(np.float16)
+    result, _, _ = reduced(build(text), None, tmp_path, device="cpu", inputs={"x": x, "z": x.T})
+    assert (result.operators, result.noise) == (("MatMul",), "sized")
+
+
 @pytest.mark.parametrize(
     ("check", "options", "message"),
     [
