@@ -16,7 +16,7 @@ from onnxinit.pipeline.deliver import Output
 from onnxinit.pipeline.disguise import disguised, private_names
 from onnxinit.pipeline.verify import audit_of
 from onnxinit.reduction import marks, report
-from onnxinit.reduction.case import MODEL_FILE, Case, bodies_of, working_nodes
+from onnxinit.reduction.case import MODEL_FILE, Case, bodies_of, spell_out_names, working_nodes
 from onnxinit.reduction.command import Command, Function, call_function, require_usable, run_command
 from onnxinit.reduction.edges import complete_inputs
 from onnxinit.reduction.fault import Check, Fault, describe
@@ -147,6 +147,7 @@ def _first_case(source: Context, options: Options) -> Case:
     user = read_user_inputs(source.graph, options.run)
     inputs = complete_inputs(source, user)
     job = Job(replace(source.model.copy(), path=None, is_text=False))
+    spell_out_names(job.model.proto)
     marks.mark_verdicts(job.analysis)
     return Case(job.model, inputs, frozenset(user.values))
 

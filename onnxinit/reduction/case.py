@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorShapeProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TensorShapeProto, ValueInfoProto
 
 from onnxinit.graph.index import in_order
 from onnxinit.graph.stored import Array
@@ -74,6 +74,21 @@ def declared_axes(proto: ModelProto) -> list[TensorShapeProto.Dimension]:
     graphs = [body for body in bodies_of(proto) if isinstance(body, GraphProto)]
     declared = (info for graph in graphs for info in (*graph.input, *graph.output, *graph.value_info))
     return [dim for info in declared for dim in info.type.tensor_type.shape.dim]
+
+
+def spell_out_names(proto: ModelProto) -> None:
+    """Protobuf reads a name that is not UTF-8, and refuses to write it. Such a value gets its name in the index."""
+    for body in bodies_of(proto):
+        lists = [names for node in body.node for names in (node.input, node.output)]
+        named: list[TensorProto | ValueInfoProto] = list(body.value_info)
+        if isinstance(body, GraphProto):
+            named += [*body.input, *body.output, *body.initializer]
+        else:
+            lists += [body.input, body.output]
+        for names in lists:
+            names[:] = list(map(str, names))
+        for each in named:
+            each.name = str(each.name)
 
 
 def has(node: NodeProto, trait: Trait) -> bool:

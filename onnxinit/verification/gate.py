@@ -18,6 +18,7 @@ from onnxinit.runtime.outputs import Outputs, shape_of_output
 from onnxinit.runtime.runner import Runner
 from onnxinit.storage.write import Progress
 from onnxinit.verification.advice import failure
+from onnxinit.verification.culprit import Side, find_culprit
 from onnxinit.verification.reports import describe
 from onnxinit.verification.run import Run
 from onnxinit.verification.trials import Trial, untaken_branches
@@ -41,6 +42,8 @@ class Gate:
         """The reference is the source, or the same model on the CPU. Without one, each sample need only run."""
         self._run = run
         self._reference = reference
+        self._ours = Side(run.subject.context, run.subject.sessions.device)
+        self._theirs = Side(reference.context, reference.sessions.device) if reference else None
         self._other = "the source" if reference is run.source else "its run on the CPU"
         self._others = "the source's" if reference is run.source else "that on the CPU"  # said of an output
         self._comparer: Comparer | None = None
@@ -161,7 +164,14 @@ class Gate:
             found = f"output {name!r} is {total.distance:.3g} away from {self._others} {where}"
         else:
             found = f"a share of {total.change:.3g} of output {name!r} differs from {self._others}, most {where}"
-        raise failure(f"{found}, past the tolerance of {tolerance:g}")
+        raise failure(f"{found}, past the tolerance of {tolerance:g}", self._blame())
+
+    def _blame(self) -> str | None:
+        if not self._worst or not self._theirs:
+            return None
+        change, answers = self._worst
+        layer = find_culprit(self._ours, self._theirs, answers.trial, change)
+        return f"The error starts at {layer!r}, or between it and the layer before" if layer else None
 
     def _require_agreement(self, least: float) -> None:
         for name, total in self._totals.items():

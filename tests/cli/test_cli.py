@@ -21,7 +21,11 @@ def invoke(*arguments, status=0):
 
 
 def on(command, model):
-    return [command, model, *["--from", model] * (command == "refit")]
+    if command == "refit":
+        return [command, model, "--from", model]
+    if command == "reduce":  # Python fails on a model.
+        return [command, model, sys.executable, "{model}"]
+    return [command, model]
 
 
 @pytest.fixture
