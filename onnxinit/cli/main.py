@@ -306,6 +306,7 @@ def reduce(command: tuple[str, ...], as_json: bool, quiet: bool, verbose: bool, 
     """
     _start_runtime(arguments)
     interrupts.forgive_one()
+    gc.enable()  # Each candidate leaves an index behind.
     with _progress(quiet, "Looking for the fault", "Cutting", "Removing what is private") as bar:
         result = onnxinit.reduce(check=command or None, **arguments, progress=bar)
     _print(result, as_json, quiet, verbose)

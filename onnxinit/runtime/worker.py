@@ -81,8 +81,10 @@ class Runtime:
         options = self.ort.SessionOptions()
         options.log_severity_level = FATAL_ONLY
         options.intra_op_num_threads = threads
-        entries = {"session.load_model_format": "ONNX", "session.intra_op.allow_spinning": "0"}
+        entries = {"session.load_model_format": "ONNX"}
+        entries["session.force_spinning_stop"] = "1"  # Between runs, its threads leave the cores to another model.
         if light:
+            entries["session.intra_op.allow_spinning"] = "0"
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             # File order. The default order can put off every statistic of a probe, and hold every activation for it.
             options.execution_order = self.ort.ExecutionOrder.PRIORITY_BASED

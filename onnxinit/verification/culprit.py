@@ -40,7 +40,7 @@ def find_culprit(ours: Side, theirs: Side, trial: Trial, change: float) -> str |
         return None
     errors = list(map(_relative_error, found, expected, strict=True))
     largest = max(errors, default=0)
-    if JUMP * largest < change:  # The error arises behind the layers.
+    if JUMP * largest < min(change, 1):  # The error arises behind the layers.
         return None
     least = SHARE * min(largest, 1)  # Past 1, two tensors are unrelated.
     earlier = 0.0

@@ -1,12 +1,14 @@
 """The gate on sets of samples, and on made-up inputs that reach what a plain one does not."""
 
+import gc
 import json
 import tracemalloc
+import weakref
 
 import numpy as np
 import onnx
 import pytest
-from helpers import build, cli, noise, save
+from helpers import build, cli, noise, save, stack
 
 import onnxinit
 from onnxinit import OnnxInitError
@@ -150,3 +152,21 @@ def test_samples_are_streamed():
         return most
 
     assert peak(200) < 1.5 * peak(20)
+
+
+def test_samples_are_freed_without_the_garbage_collector():
+    seen = []
+
+    def samples():
+        for seed in range(100):
+            x = noise(1, 64, seed=seed)
+            seen.append(weakref.ref(x))
+            yield {"h0": x}
+
+    gc.disable()  # as on the command line
+    try:
+        onnxinit.verify(stack(1), stack(1), tolerance=0.01, inputs=samples())
+        assert len(seen) == 100
+        assert sum(each() is not None for each in seen) < 20
+    finally:
+        gc.enable()

@@ -1,7 +1,6 @@
 """Choose the shape of each input for one guess: as given, as declared, as the graph demands, or else as guessed."""
 
 import re
-from functools import cache
 from typing import NamedTuple
 
 from onnxinit.graph import walks
@@ -39,7 +38,7 @@ class InputShapeChooser:
         self.demands = Demands(context)
         self._inputs = context.graph.inputs
         self._user = user
-        self._cache_sizes = cache(self._find_cache_sizes)
+        self._known_cache_sizes: dict[tuple[Value, int], dict[int, int]] = {}
         self._given_sizes: dict[str, int] = {}  # of named axes
         self._batch_names: set[str] = set()
         for value in self._inputs:
@@ -110,9 +109,12 @@ class InputShapeChooser:
         namesakes = (size for (other, at), size in sizes.items() if name and axis_names(other)[at] == name)
         return sizes.get((value, axis)) or next(namesakes, None)
 
-    def _find_cache_sizes(self, value: Value, rank: int) -> dict[int, int]:
-        attention = next((node for node, slot in near(value) if slot in node.facts.past), None)
-        return self.demands.of_cache(attention, rank) if attention else {}
+    def _cache_sizes(self, value: Value, rank: int) -> dict[int, int]:
+        """With functools.cache, a reference cycle would keep every sample until the garbage collector runs."""
+        if (value, rank) not in self._known_cache_sizes:
+            attention = next((node for node, slot in near(value) if slot in node.facts.past), None)
+            self._known_cache_sizes[value, rank] = self.demands.of_cache(attention, rank) if attention else {}
+        return self._known_cache_sizes[value, rank]
 
     def _is_batch(self, value: Value, axis: int, name: str, rank: int) -> bool:
         if _BATCH.search(name) or name in self._batch_names:
