@@ -1,14 +1,15 @@
 """`reduce`: from a private model that breaks some tool to a small report that can be shared."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from onnxinit.errors import OnnxInitError, some
+from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.init.choice import Globs
 from onnxinit.options import DEFAULT_TIMEOUT, Options, Patterns
 from onnxinit.passes.job import Job
@@ -18,7 +19,7 @@ from onnxinit.pipeline.verify import audit_of
 from onnxinit.reduction import marks, report
 from onnxinit.reduction.case import MODEL_FILE, Case, bodies_of, spell_out_names, working_nodes
 from onnxinit.reduction.command import Command, Function, call_function, require_usable, run_command
-from onnxinit.reduction.edges import complete_inputs
+from onnxinit.reduction.edges import complete_inputs, run
 from onnxinit.reduction.fault import Check, Fault, describe
 from onnxinit.reduction.runtime_check import run_in_runtime
 from onnxinit.reduction.search import Search
@@ -26,6 +27,7 @@ from onnxinit.results import ReduceResult
 from onnxinit.runtime.inputs.files import input_files
 from onnxinit.runtime.inputs.samples import Inputs, read_user_inputs
 from onnxinit.runtime.inputs.user import InputShapes
+from onnxinit.runtime.outputs import not_finite
 from onnxinit.runtime.session import choose_device
 from onnxinit.storage import paths
 from onnxinit.storage.load import ModelLike, load
@@ -70,7 +72,7 @@ def reduce(
 
     # Find the fault, and cut.
     fault = Fault(checker, options.fault.pattern(), source.graph)
-    case = fault.find([case] if check else [case, *_on_zeros(case)])
+    case = fault.find([case] if check else _also_on_zeros(case))
     smallest, is_interrupted = _cut(case, fault, progress)
 
     # Remove what is private, audit what is left, and publish it.
@@ -152,10 +154,14 @@ def _first_case(source: Context, options: Options) -> Case:
     return Case(job.model, inputs, frozenset(user.values))
 
 
-def _on_zeros(case: Case) -> list[Case]:
-    """`verify` tries those too, unless the user gave the inputs."""
+def _also_on_zeros(case: Case) -> Iterator[Case]:
+    """`verify` also looks for NaN on zeros, and for nothing else there."""
+    yield case
     zeros = {name: np.zeros_like(value) for name, value in case.inputs.items() if is_varied(value)}
-    return [replace(case, inputs=case.inputs | zeros)] if zeros and not case.private else []
+    blank = replace(case, inputs=case.inputs | zeros)
+    with suppress(CannotRunError):
+        if zeros and not case.private and not_finite(run(blank), Context(case.model)):
+            yield blank
 
 
 def _cut(case: Case, fault: Fault, progress: Progress | None) -> tuple[Case, bool]:
