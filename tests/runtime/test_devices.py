@@ -49,7 +49,7 @@ def test_it_matches_the_cpu_and_names_the_nodes_left_there(device, tmp_path):
 
 
 def test_the_tolerance_gates_a_device_against_the_cpu(device):
-    with pytest.raises(OnnxInitError, match=r"output 'h3' is .* away from that on the CPU"):
+    with pytest.raises(OnnxInitError, match=r"output 'h3' is .* away from that on the CPU.*'fc0'"):
         onnxinit.verify(stack(3, 256, "float16", np.float16), device=device, tolerance=1e-7)
 
 
