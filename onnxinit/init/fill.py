@@ -101,12 +101,18 @@ def reset_counts(selection: Selection) -> None:
             stored.assign(InMemory(numbers.astype(stored.dtype).tobytes()))
 
 
+def drawable_sizes(stored: Stored) -> tuple[float, float]:
+    """The smallest and the largest that a float tensor can be given."""
+    limits = ml_dtypes.finfo(np.float32 if stored.dtype == np.float64 else stored.dtype)  # Draws are float32.
+    return float(limits.smallest_subnormal), float(limits.max)
+
+
 def _require_representable(stored: Stored, draw: Draw) -> None:
     if not stored.is_float or (not draw.std and draw.mean in (0, 1)):
         return
-    limits = ml_dtypes.finfo(np.float32 if stored.dtype == np.float64 else stored.dtype)  # Draws are float32.
-    is_too_small = 0 < draw.std < float(limits.smallest_subnormal)
-    is_too_large = abs(draw.mean) + WIDEST_DRAW * draw.std > float(limits.max)
+    smallest, largest = drawable_sizes(stored)
+    is_too_small = 0 < draw.std < smallest
+    is_too_large = abs(draw.mean) + WIDEST_DRAW * draw.std > largest
     if is_too_small or is_too_large:
         raise OnnxInitError(
             f"{stored.name!r} is {stored.dtype.name}, which cannot hold values near "

@@ -1,5 +1,7 @@
 """Add names, initializers and nodes to a graph."""
 
+from collections.abc import Callable, Iterable, MutableSequence
+
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from onnxinit.draw.encode import Encoded
@@ -53,6 +55,16 @@ class Editor:
         protos = node.scope.proto.node
         position = next(position for position, proto in enumerate(protos) if proto is node.proto)
         protos.insert(position + 1, new)
+
+
+def retain[Item](items: MutableSequence[Item], is_wanted: Callable[[Item], bool]) -> None:
+    remove_at(items, [position for position, item in enumerate(items) if not is_wanted(item)])
+
+
+def remove_at[Item](items: MutableSequence[Item], positions: Iterable[int]) -> None:
+    """In place, so that the others stay the objects that they are."""
+    for position in sorted(positions, reverse=True):
+        del items[position]
 
 
 def fill_with(stored: Stored, value: float) -> None:

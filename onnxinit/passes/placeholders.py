@@ -1,7 +1,6 @@
 """Turn whatever stands in for a parameter, in a file that has none, into a tensor without values."""
 
 import math
-from collections.abc import Callable, MutableSequence
 
 from onnx import TensorProto
 
@@ -13,7 +12,7 @@ from onnxinit.graph.shapes import shape_of
 from onnxinit.graph.static import placeholder_shape
 from onnxinit.graph.stored import Stored, is_float
 from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
-from onnxinit.passes.editor import Editor
+from onnxinit.passes.editor import Editor, retain
 from onnxinit.passes.job import Job
 from onnxinit.storage.model import Model
 from onnxinit.storage.payloads import Absent
@@ -103,7 +102,7 @@ def _store(model: Model, inputs: list[Value]) -> None:
         model.assign(tensor, Absent(tensor.name, nbytes_of(tensor)))
     if model.proto.ir_version >= FIRST_IR_WITHOUT_INPUTS:  # As inputs, they would keep a runtime from folding them.
         names = {value.name for value in inputs}
-        _remove(graph.input, lambda info: info.name in names)
+        retain(graph.input, lambda info: info.name not in names)
 
 
 def adopt_fills(job: Job) -> bool:
@@ -119,7 +118,7 @@ def adopt_fills(job: Job) -> bool:
         job.model.assign(tensor, Absent(tensor.name, nbytes_of(tensor)))
     replaced = {id(node.proto) for node in nodes}
     for scope in {node.scope for node in nodes}:
-        _remove(scope.proto.node, lambda proto: id(proto) in replaced)
+        retain(scope.proto.node, lambda proto: id(proto) not in replaced)
     return True
 
 
@@ -144,10 +143,3 @@ def _is_as_a_parameter(use: Use, shape: tuple[int, ...]) -> bool:
     if use.role is Role.WEIGHT and use.end.slot == 0 and use.end.node and origin(use.end.node.input(1)):
         return False  # It is padding on its way through a layer, whose weight is the other operand.
     return use.role in DRAWN | NORM_ROLES or adjoins_layer(use, shape)
-
-
-def _remove[Proto](protos: MutableSequence[Proto], is_unwanted: Callable[[Proto], bool]) -> None:
-    """In place, so that the others stay the objects that they are."""
-    for position in reversed(range(len(protos))):
-        if is_unwanted(protos[position]):
-            del protos[position]

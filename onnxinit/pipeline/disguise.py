@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from onnxinit.compare.terms import is_float
 from onnxinit.constants.round_numbers import FEW
 from onnxinit.errors import OnnxInitError, some
@@ -21,7 +19,7 @@ from onnxinit.passes.job import Job
 from onnxinit.passes.split import split_shared_tensors
 from onnxinit.pipeline.deliver import Destination
 from onnxinit.pipeline.reinit import fit_and_fill, measure_source_of
-from onnxinit.reduction.case import DATA_FILE_NAME, MODEL_FILE, Case, save_inputs
+from onnxinit.reduction.case import DATA_FILE_NAME, MODEL_FILE, Case, as_given, save_inputs
 from onnxinit.reduction.fault import Failure, Fault
 from onnxinit.reduction.marks import MarkedHistory
 from onnxinit.reduction.noise import Likeness, adopt_lone_codes, fill_with_codes, give_rough_sizes, noise_for
@@ -64,7 +62,7 @@ def write_disguised(case: Case, disguise: Disguise, kept: Collection[str], folde
     selection.require_possible()
     statistics = measure_source_of(job) if job.options.draw.like_source else None
     inputs = _disguised_inputs(case, job, disguise.inputs, kept)
-    maker = InputMaker(job.context, _as_given(inputs))
+    maker = InputMaker(job.context, as_given(inputs))
     job.run([anonymize_all])
     ledger = selection.ledger(selection.random_once_replaced())
 
@@ -91,21 +89,16 @@ def _job(case: Case, noise: Noise, kept: Collection[str]) -> Job:
     options = Options(
         draw=DrawOptions(like_source=noise == "like source", compressible=noise != "like source"),
         file=FileOptions(anonymize=True),
-        run=RunOptions(inputs=_as_given(case.inputs).values),
+        run=RunOptions(inputs=as_given(case.inputs).values),
     )
     job = Job(model, options, Choice(ChoiceOptions(keep=[glob.escape(name) for name in kept])))
     job.history = MarkedHistory(model.proto)
     return job
 
 
-def _as_given(inputs: Arrays) -> UserInputs:
-    arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
-    return UserInputs(arrays, {name: value.shape for name, value in arrays.items()})
-
-
 def _disguised_inputs(case: Case, job: Job, likeness: Likeness, kept: Collection[str]) -> Arrays:
     """Floats that were made up are no secret, but other noise zips smaller."""
-    given = _as_given(case.inputs)
+    given = as_given(case.inputs)
     made_up = InputMaker(job.context, UserInputs({}, given.shapes)).make(Guess())
     inputs = dict(case.inputs)
     for number, (name, value) in enumerate(given.values.items()):

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.init.choice import Globs
 from onnxinit.options import DEFAULT_TIMEOUT, Options, Patterns
@@ -35,7 +33,7 @@ from onnxinit.storage.model import Model
 from onnxinit.storage.stage import staging
 from onnxinit.storage.write import Progress
 from onnxinit.structure.context import Context
-from onnxinit.verification.health import is_varied
+from onnxinit.verification.health import zeros_for
 
 
 def reduce(
@@ -157,7 +155,7 @@ def _first_case(source: Context, options: Options) -> Case:
 def _also_on_zeros(case: Case) -> Iterator[Case]:
     """`verify` also looks for NaN on zeros, and for nothing else there."""
     yield case
-    zeros = {name: np.zeros_like(value) for name, value in case.inputs.items() if is_varied(value)}
+    zeros = zeros_for(case.inputs)
     blank = replace(case, inputs=case.inputs | zeros)
     with suppress(CannotRunError):
         if zeros and not case.private and not_finite(run(blank), Context(case.model)):

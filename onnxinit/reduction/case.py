@@ -12,8 +12,9 @@ from onnxinit.graph.stored import Array
 from onnxinit.ops.facts import Trait
 from onnxinit.ops.table import facts_of
 from onnxinit.runtime.inputs.maker import Arrays
+from onnxinit.runtime.inputs.user import UserInputs
 from onnxinit.storage.model import Model
-from onnxinit.storage.tensors import bodies
+from onnxinit.storage.tensors import bodies, graphs_in
 from onnxinit.storage.write import write
 
 MODEL_FILE = "model.onnx"
@@ -38,7 +39,7 @@ class Case:
     @property
     def nodes(self) -> int:
         """At any depth."""
-        return sum(len(working_nodes(body)) for body in bodies_of(self.model.proto))
+        return sum(not has(node, Trait.HOLDS) for body in bodies_of(self.model.proto) for node in body.node)
 
     def copy(self) -> Case:
         return replace(self, model=self.model.copy(), inputs=dict(self.inputs))
@@ -46,6 +47,12 @@ class Case:
     def save(self, folder: Path) -> None:
         write(self.model, folder / MODEL_FILE, lambda origin: DATA_FILE_NAME, external=False, progress=None)
         save_inputs(self.inputs, folder)
+
+
+def as_given(inputs: Arrays) -> UserInputs:
+    """Its arrays, as if the user had given them."""
+    arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
+    return UserInputs(arrays, {name: value.shape for name, value in arrays.items()})
 
 
 def save_inputs(inputs: Arrays, folder: Path) -> None:
@@ -89,6 +96,10 @@ def spell_out_names(proto: ModelProto) -> None:
             names[:] = list(map(str, names))
         for each in named:
             each.name = str(each.name)
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [graph for attribute in node.attribute for graph in graphs_in(attribute)]
 
 
 def has(node: NodeProto, trait: Trait) -> bool:

@@ -8,11 +8,11 @@ from onnx import GraphProto, helper, numpy_helper
 from onnxinit.compare.terms import is_float
 from onnxinit.graph.index import names_read
 from onnxinit.graph.stored import Array
-from onnxinit.passes.editor import Editor
+from onnxinit.passes.editor import Editor, remove_at, retain
 from onnxinit.reduction import marks
 from onnxinit.reduction.case import Case, working_nodes
 from onnxinit.reduction.edges import Edges, with_all_inputs
-from onnxinit.reduction.prune import prune, remove_at, retain
+from onnxinit.reduction.prune import prune
 from onnxinit.storage.payloads import InMemory
 
 

@@ -1,7 +1,7 @@
 """What is known of a case's edges: their types from inference, and their values from a run on the CPU."""
 
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 import numpy as np
@@ -11,13 +11,13 @@ from onnxinit.errors import CannotRunError
 from onnxinit.graph.shapes import infer_types, shape_of
 from onnxinit.graph.stored import Array
 from onnxinit.reduction import marks
-from onnxinit.reduction.case import Case
+from onnxinit.reduction.case import Case, as_given
 from onnxinit.reduction.prune import prune
-from onnxinit.runtime.devices import CPU
+from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import Arrays, InputMaker
 from onnxinit.runtime.inputs.user import UserInputs
 from onnxinit.runtime.limits import open_loops
-from onnxinit.runtime.runner import Sessions
+from onnxinit.runtime.runner import Runner, Sessions
 from onnxinit.structure.context import Context
 
 
@@ -111,20 +111,23 @@ def _type_of(value: Array, shape: Sequence[int | None]) -> TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
-def run(case: Case) -> Arrays:
-    context = Context(case.model)
-    with Sessions(CPU) as sessions:
+@contextmanager
+def lone_runner(context: Context, device: Device = CPU, light: bool = True) -> Iterator[Runner]:
+    with Sessions(device, light) as sessions:
         sessions.may_never_stop = bool(open_loops(context.graph))
-        return dict(sessions.runner(context).run(case.inputs))
+        yield sessions.runner(context)
+
+
+def run(case: Case) -> Arrays:
+    with lone_runner(Context(case.model)) as runner:
+        return dict(runner.run(case.inputs))
 
 
 def complete_inputs(context: Context, user: UserInputs) -> Arrays:
     """Make up what the user left open: the first guess with finite outputs, or else the one that got furthest."""
     maker = InputMaker(context, user)
     first_that_runs = None
-    with Sessions(CPU) as sessions:
-        sessions.may_never_stop = bool(open_loops(context.graph))
-        runner = sessions.runner(context)
+    with lone_runner(context) as runner:
         can_try = maker.makes_up_values and not runner.load()
         for attempt in runner.try_guesses(maker, maker.guesses() if can_try else ()):
             if attempt.error:
@@ -137,8 +140,8 @@ def complete_inputs(context: Context, user: UserInputs) -> Arrays:
 
 def with_all_inputs(case: Case) -> Case:
     """Make up the values of its new inputs that no run could give."""
-    context = Context(case.model)
-    if all(value.name in case.inputs for value in context.graph.inputs):
+    with_values = case.inputs.keys() | {tensor.name for tensor in case.graph.initializer}
+    if all(info.name in with_values for info in case.graph.input):
         return case
-    known = {name: value for name, value in case.inputs.items() if isinstance(value, np.ndarray)}
-    return Case(case.model, complete_inputs(context, UserInputs(known)) | case.inputs, case.private)
+    made_up = complete_inputs(Context(case.model), as_given(case.inputs))
+    return Case(case.model, made_up | case.inputs, case.private)

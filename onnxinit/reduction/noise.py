@@ -14,7 +14,7 @@ from onnxinit.draw.overlays import period_for
 from onnxinit.draw.samplers import stream
 from onnxinit.draw.values import Draw
 from onnxinit.graph.stored import Array, Stored
-from onnxinit.init.fill import WIDEST_DRAW
+from onnxinit.init.fill import WIDEST_DRAW, drawable_sizes
 from onnxinit.init.masks import mask_depth
 from onnxinit.init.modifiers import FLOAT32_BYTES
 from onnxinit.init.plan import Plan
@@ -67,9 +67,9 @@ def give_rough_sizes(plan: Plan) -> None:
         if not stored.is_float or stored in plan.context.quantization.of_tensor or mask_depth(finding):
             continue
         sizes = Sizes.of(stored.slabs())
-        limits = ml_dtypes.finfo(np.float32 if stored.dtype == np.float64 else stored.dtype)  # Draws are float32.
-        std = min(sizes.rms, float(limits.max) / WIDEST_DRAW)
-        if std / 2 < float(limits.smallest_subnormal):
+        smallest, largest = drawable_sizes(stored)
+        std = min(sizes.rms, largest / WIDEST_DRAW)
+        if std / 2 < smallest:
             std = 0
         if sizes.sign:  # A variance must stay positive.
             plan.draws[finding] = Draw(sizes.sign * std, std / 2, "uniform", plan.key(finding), period=draw.period)

@@ -1,10 +1,9 @@
 """Remove what no output needs."""
 
-from collections.abc import Callable, Iterable, MutableSequence
-
 from onnx import FunctionProto, GraphProto, ModelProto
 
 from onnxinit.graph.index import in_order, names_read
+from onnxinit.passes.editor import remove_at, retain
 from onnxinit.reduction.case import Body, Case, bodies_of
 
 
@@ -24,15 +23,6 @@ def prune(case: Case) -> Case:
 
 def output_names(body: Body) -> list[str]:
     return list(body.output) if isinstance(body, FunctionProto) else [info.name for info in body.output]
-
-
-def retain[Item](items: MutableSequence[Item], is_wanted: Callable[[Item], bool]) -> None:
-    remove_at(items, [position for position, item in enumerate(items) if not is_wanted(item)])
-
-
-def remove_at[Item](items: MutableSequence[Item], positions: Iterable[int]) -> None:
-    for position in sorted(positions, reverse=True):
-        del items[position]
 
 
 def _prune_nodes(body: Body) -> set[str]:

@@ -8,10 +8,9 @@ from onnxinit.graph.index import names_read
 from onnxinit.ops.facts import OPERANDS, Trait
 from onnxinit.ops.table import facts_of
 from onnxinit.passes.editor import Editor
-from onnxinit.reduction.case import Body, Case, bodies_of, has
+from onnxinit.reduction.case import Body, Case, bodies_of, has, subgraphs
 from onnxinit.reduction.edges import Edges, with_all_inputs
 from onnxinit.reduction.prune import output_names, prune
-from onnxinit.storage.tensors import graphs_in
 
 
 def bypass(body_number: int, edges: Edges, positions: Collection[int]) -> Case | None:
@@ -65,7 +64,7 @@ def _replace(body: Body, node: NodeProto, old: str, new: str) -> None:
 def _rename_reads(body: Body, old: str, new: str) -> None:
     for node in (node for node in body.node if old in names_read(node)):
         node.input[:] = [new if name == old else name for name in node.input]
-        for graph in (graph for attribute in node.attribute for graph in graphs_in(attribute)):
+        for graph in subgraphs(node):
             _rename_reads(graph, old, new)
 
 

@@ -7,13 +7,12 @@ import numpy as np
 
 from onnxinit.compare.outputs import largest_change
 from onnxinit.errors import CannotRunError
-from onnxinit.reduction.case import INPUTS_FILE, MODEL_FILE
+from onnxinit.reduction.case import INPUTS_FILE, MODEL_FILE, as_given
+from onnxinit.reduction.edges import lone_runner
 from onnxinit.reduction.fault import Failure
 from onnxinit.runtime.devices import Device
 from onnxinit.runtime.inputs.maker import Guess, InputMaker
-from onnxinit.runtime.inputs.user import UserInputs
-from onnxinit.runtime.limits import open_loops
-from onnxinit.runtime.runner import Sessions, as_inputs_of
+from onnxinit.runtime.runner import as_inputs_of
 from onnxinit.storage.load import load
 from onnxinit.structure.context import Context
 from onnxinit.verification.overflow import first_overflow
@@ -24,11 +23,9 @@ def run_in_runtime(device: Device, folder: Path) -> Failure | None:
     context = Context(load(folder / MODEL_FILE))
     with np.load(folder / INPUTS_FILE) as archive:
         given = as_inputs_of(context.model, dict(archive))
-    maker = InputMaker(context, UserInputs(given, {name: value.shape for name, value in given.items()}))
+    maker = InputMaker(context, as_given(given))
     inputs = maker.make(Guess())
-    with Sessions(device, light=False) as sessions:
-        sessions.may_never_stop = bool(open_loops(context.graph))
-        runner = sessions.runner(context)
+    with lone_runner(context, device, light=False) as runner:
         try:
             outputs = runner.run(inputs)
         except CannotRunError as error:
@@ -41,7 +38,7 @@ def run_in_runtime(device: Device, folder: Path) -> Failure | None:
             return _failure(f"NaN or infinity on {device.name}", "An output is not finite.")
         if device.is_cpu:
             return None
-        sessions.move_to_cpu()
+        runner.sessions.move_to_cpu()
         expected = runner.finite_outputs(inputs)
     change = largest_change(outputs, expected, context.output_terms) if expected else 0
     if change <= CPU_TOLERANCE:

@@ -1,11 +1,11 @@
 """Find the fewest nodes that still fail. Each check may take minutes, so the large cuts are tried first."""
 
 import hashlib
-from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from onnxinit.graph.index import names_read
+from onnxinit.graph.walks import walk
 from onnxinit.reduction.case import Case, bodies_of, working_nodes
 from onnxinit.reduction.cut import drop
 from onnxinit.reduction.edges import Edges
@@ -108,12 +108,9 @@ def _nearest_to_the_last(case: Case) -> list[int]:
     graph = case.graph
     nodes = working_nodes(graph)
     producers = {name: position for position in nodes for name in graph.node[position].output}
-    found = dict.fromkeys(nodes[-1:])
-    pending = deque(found)
-    while pending:
-        node = graph.node[pending.popleft()]
-        for name in [*node.input, *sorted(names_read(node))]:
-            if name and name in producers and producers[name] not in found:
-                found[producers[name]] = None
-                pending.append(producers[name])
-    return list(found | dict.fromkeys(reversed(nodes)))
+
+    def ahead_of(position: int) -> list[int]:
+        node = graph.node[position]
+        return [producers[name] for name in (*node.input, *sorted(names_read(node))) if name and name in producers]
+
+    return list(dict.fromkeys([*walk(nodes[-1:], ahead_of), *reversed(nodes)]))

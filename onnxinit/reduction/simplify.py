@@ -8,13 +8,13 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 from onnxinit.graph.flat import Flattener
 from onnxinit.graph.index import index, names_read
 from onnxinit.ops.facts import Trait
-from onnxinit.passes.editor import Editor
+from onnxinit.passes.editor import Editor, retain
 from onnxinit.reduction import marks
-from onnxinit.reduction.case import Case, declared_axes, has
+from onnxinit.reduction.case import Case, declared_axes, has, subgraphs
 from onnxinit.reduction.edges import Edges, with_all_inputs
-from onnxinit.reduction.prune import prune, retain
+from onnxinit.reduction.prune import prune
 from onnxinit.storage.model import DATA_FILE, HOME
-from onnxinit.storage.tensors import graphs_in, tensors
+from onnxinit.storage.tensors import tensors
 
 LOOP_STATES = 2  # where they start among a Loop's inputs, and its body's
 
@@ -24,7 +24,7 @@ def unwrapped(case: Case) -> Iterator[Case]:
     if case.model.proto.functions:
         yield Case(case.model.copy(Flattener(index(case.model)).build()), case.inputs, case.private)
     for position, node in enumerate(case.graph.node):
-        for number in range(len(_subgraphs(node))):
+        for number in range(len(subgraphs(node))):
             if hoisted := _hoist(case.copy(), position, number):
                 yield hoisted
 
@@ -55,15 +55,11 @@ def without_data_file(case: Case) -> Case | None:
     return case if outside else None
 
 
-def _subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [graph for attribute in node.attribute for graph in graphs_in(attribute)]
-
-
 def _hoist(case: Case, position: int, number: int) -> Case | None:
     """A branch computes its node's outputs. A loop's body runs one step, and nothing may read the loop's."""
     graph = case.graph
     node = graph.node.pop(position)
-    body = _subgraphs(node)[number]
+    body = subgraphs(node)[number]
     added = [*_first_step(case, node, body), *body.node]
     if has(node, Trait.BRANCHES):
         pairs = zip(body.output, node.output, strict=False)

@@ -9,6 +9,7 @@ from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value, origin
 from onnxinit.graph.stored import Array
 from onnxinit.ops.facts import Trait
+from onnxinit.runtime.inputs.maker import Arrays
 from onnxinit.runtime.outputs import floats_in, rms
 from onnxinit.storage import recipe
 from onnxinit.structure.context import Context
@@ -51,7 +52,7 @@ def require_no_overflow(run: Run, unless_source_overflows: bool = False, where: 
 
 def require_finite_on_zeros(run: Run) -> None:
     """Silence, a black image and padding are all zeros, and noise does not show what they do to a division."""
-    blank = {name: np.zeros_like(value) for name, value in run.inputs.items() if is_varied(value)}
+    blank = zeros_for(run.inputs)
     if not blank or not run.source:
         return
     inputs = run.inputs | blank
@@ -64,7 +65,12 @@ def require_finite_on_zeros(run: Run) -> None:
         raise failure(f"output {some(names)} is not finite on an input of zeros, where the source's is", advice)
 
 
-def is_varied(value: object) -> bool:
+def zeros_for(inputs: Arrays) -> Arrays:
+    """For those that hold data."""
+    return {name: np.zeros_like(value) for name, value in inputs.items() if _is_varied(value)}
+
+
+def _is_varied(value: object) -> bool:
     """Floats that are all the same are a setting or a mask."""
     values = floats_in(value) if isinstance(value, np.ndarray) else None
     return values is not None and bool(np.ptp(values))

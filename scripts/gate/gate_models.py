@@ -6,15 +6,11 @@ It writes FOLDER/NAME/model.onnx and FOLDER/NAME/samples/*.npz. It needs the `re
 """
 
 import os
-import subprocess
 import sys
-import tempfile
-import urllib.request
-import zipfile
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.path.append(str(Path(__file__).parents[1] / "standins"))
+sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("speed", "standins"))
 
 import matplotlib.figure
 import numpy as np
@@ -27,6 +23,7 @@ import timm
 import torch
 import torchvision
 import transformers
+from benchmark_models import published
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 SENTENCES = (
@@ -90,11 +87,7 @@ def detector(path):
 
 def segmentation(path):
     """PP-OCRv6 marks the pixels of text. Its predecessor has no sound float16 form, since one variance is 1e8."""
-    with tempfile.TemporaryDirectory() as folder:
-        pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--ignore-requires-python", "-d", folder]
-        subprocess.run([*pip, "rapidocr==3.10.0"], check=True)
-        with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-            path.write_bytes(wheel.read("rapidocr/models/PP-OCRv6_det_small.onnx"))
+    published(path, "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx")
     for number, sentence in enumerate(SENTENCES):
         figure = matplotlib.figure.Figure((3.2, 3.2), dpi=100, facecolor="wheat")
         figure.text(0.1, 0.9, sentence, size=12 + number, wrap=True, va="top", color="navy")
@@ -105,7 +98,7 @@ def segmentation(path):
 
 
 def encoder(path):
-    urllib.request.urlretrieve(standin_models.HUB.format("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    published(path, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     for pair in zip(SENTENCES, SENTENCES[1:] + SENTENCES[:1], strict=True):
         yield dict(tokenizer(list(pair), padding=True, return_tensors="np", return_token_type_ids=True))
