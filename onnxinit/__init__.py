@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from onnxinit.pipeline.reinit import reinit as reinit
     from onnxinit.pipeline.signal import signal as signal
     from onnxinit.pipeline.strip import strip as strip
+    from onnxinit.pipeline.to_torch import to_torch as to_torch
     from onnxinit.pipeline.verify import verify as verify
     from onnxinit.results import *  # noqa: F403
 else:
@@ -42,6 +43,7 @@ else:
         "pipeline.reinit": "reinit",
         "pipeline.signal": "signal",
         "pipeline.strip": "strip",
+        "pipeline.to_torch": "to_torch",
         "pipeline.verify": "verify",
         "results": "Action Evidence Status Task Audit Inspection LayerGain LayerSignal OutputReport PreluResult "
         "Noise ReduceResult ReinitResult ReluReport Scrubbed "

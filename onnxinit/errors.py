@@ -12,6 +12,7 @@ class OnnxInitError(Exception):
     """
 
     result: object = None  # what had been found by then, if anything
+    with_flags: str | None = None  # the message for the command line, which has flags in place of arguments
 
 
 class CannotRunError(OnnxInitError):
@@ -21,8 +22,17 @@ class CannotRunError(OnnxInitError):
     """
 
 
+def wrong_type(argument: str, value: object, wanted: str) -> OnnxInitError:
+    return OnnxInitError(f"`{argument}` cannot take this {type(value).__name__}. Pass {wanted}.")
+
+
 def some(names: Iterable[str], most: int = NAMES_SHOWN) -> str:
     """Quote the first few names and count the rest."""
     listed = list(dict.fromkeys(names))
     shown = ", ".join(map(repr, listed[:most]))
     return shown if len(listed) <= most else f"{shown} and {len(listed) - most} more"
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote within a sentence."""
+    return str(error).partition("\n")[0].rstrip(".")

@@ -6,13 +6,16 @@ This module imports neither onnx nor NumPy, so that the help is fast. For the sa
 """
 
 import math
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import Field, asdict, dataclass, field, fields
+from numbers import Integral, Real
+from types import NoneType
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, get_args
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, SCHEMES, FactorType, FanRule, RndType, Rule, Scheme, resolve
-from onnxinit.errors import OnnxInitError
+from onnxinit.errors import OnnxInitError, wrong_type
 
 if TYPE_CHECKING:
     from onnxinit.runtime.inputs.samples import SampleSet
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 
 Patterns = str | Iterable[str]
 
+SEED_BYTES = 4  # of a seed that is drawn. Any reader of JSON holds that exactly.
 DEFAULT_TIMEOUT = 600.0  # seconds. A slow converter must not pass for one that hangs.
 
 
@@ -53,13 +57,13 @@ def flag_of(name: str) -> str:
 def _check_slope(slope: float) -> float:
     if not math.isfinite(slope):
         raise OnnxInitError(f"The slope must be finite, not {slope}. Pass a number such as --slope 0.25.")
-    return float(slope)
+    return slope
 
 
 def _check_jitter(std: float) -> float:
     if not 0 <= std < math.inf:
         raise OnnxInitError(f"The jitter must be finite and not negative, not {std}. Try --jitter 0.01.")
-    return float(std)
+    return std
 
 
 def _check_forget_bias(value: float) -> float:
@@ -71,7 +75,7 @@ def _check_forget_bias(value: float) -> float:
 def _check_classes(count: int) -> int:
     if count < 1:
         raise OnnxInitError(f"A layer cannot have {count} outputs. Pass a positive number to --classes.")
-    return int(count)
+    return count
 
 
 def _check_tolerance(tolerance: float) -> float:
@@ -99,7 +103,37 @@ def _check_pattern(text: str) -> str:
 def _check_timeout(seconds: float) -> float:
     if not 0 < seconds < math.inf:
         raise OnnxInitError(f"The timeout must be finite and positive, not {seconds}. Try --timeout 60.")
-    return float(seconds)
+    return seconds
+
+
+def _of_right_type(field: Field[Any], value: Any) -> Any:
+    """NumPy's numbers become Python's, and patterns a tuple. Inputs and the words of a rule are checked where read."""
+    kinds = set(get_args(field.type)) or {field.type}
+    if value is None and (NoneType in kinds or field.default is None):
+        return None
+    conformed: object
+    if bool in kinds:
+        wanted, conformed = "True or False", bool(value) if isinstance(value, Hashable) and value in (0, 1) else None
+    elif int in kinds:
+        wanted, conformed = "an integer", int(value) if isinstance(value, Integral) else None
+    elif float in kinds:
+        wanted, conformed = "a number", float(value) if isinstance(value, Real) else None
+    elif Iterable[str] in kinds:
+        wanted, conformed = "a string or several", _as_patterns(value)
+    elif str in kinds:
+        wanted, conformed = "a string", value if isinstance(value, str) else None
+    else:
+        return value
+    if conformed is None:
+        raise wrong_type(field.name, value, wanted)
+    return conformed
+
+
+def _as_patterns(value: object) -> tuple[str, ...] | None:
+    if value is None:
+        return ()
+    patterns = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    return patterns if all(isinstance(each, str) for each in patterns) else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,6 +150,8 @@ class Group:
             if each.name in arguments:
                 value = arguments[each.name]
                 description = each.metadata.get("description")
+                if description:
+                    value = _of_right_type(each, value)
                 if description and description.check and value is not None:
                     value = description.check(value)
                 values[each.name] = value
@@ -161,7 +197,7 @@ class DrawOptions(Group):
         check=_check_forget_bias,
         sets_biases=True,
     )
-    seed: int = option(0, "The same seed gives the same file.  [default: 0]", "N", check=int)
+    seed: int = option(0, "The same seed gives the same file.  [default: 0]", "N")
 
     @property
     def sets_biases(self) -> bool:
@@ -296,6 +332,8 @@ class Options:
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Options:
         """Sort a public function's arguments into the groups, and check them."""
+        if arguments.get("seed", 0) is None:
+            arguments = {**arguments, "seed": int.from_bytes(os.urandom(SEED_BYTES))}
         groups: dict[str, Any] = {each.name: each.type for each in fields(cls)}
         options = cls(**{name: group.of(arguments) for name, group in groups.items()})
         options._require_no_conflict()

@@ -1,6 +1,7 @@
 """What the public functions return. The command line's tables and JSON are made from these."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sized
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,24 @@ Evidence = Literal["user", "exporter", "place", "values", "assumed"]
 Status = Literal["verified", "unverified", "skipped"]
 Noise = Literal["plain", "sized", "like source"]
 MeasuredOn = Literal["given inputs", "made-up inputs", "tensors"]
+
+LONGEST_FIELD = 160  # characters in a repr, which is two lines
+
+
+class _Brief:
+    """A result prints in a few lines. Its repr leaves out empty fields, and counts the items of long ones."""
+
+    def __repr__(self) -> str:
+        values = ((each.name, getattr(self, each.name)) for each in fields(self) if each.repr)  # type: ignore[arg-type]
+        shown = (f"{name}={_brief(value)}" for name, value in values if value not in (None, (), {}))
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _brief(value: object) -> str:
+    text = repr(value)
+    if len(text) <= LONGEST_FIELD or not isinstance(value, Sized):
+        return text
+    return f"{text[:LONGEST_FIELD]}..." if isinstance(value, str) else f"<{len(value)} items>"
 
 
 @dataclass(frozen=True)
@@ -104,8 +123,8 @@ class OutputReport:
     cosine: float | None = None  # between its vectors and the source's, on average
 
 
-@dataclass(frozen=True)
-class Verification:
+@dataclass(frozen=True, repr=False)
+class Verification(_Brief):
     """What running a model showed.
 
     Example: `onnxinit.verify("model.onnx").verification.status == "verified"`
@@ -149,8 +168,8 @@ class Disclosure:
     measured_on: MeasuredOn  # "tensors" if the source does not run
 
 
-@dataclass(frozen=True)
-class Anonymized:
+@dataclass(frozen=True, repr=False)
+class Anonymized(_Brief):
     """The names that went, and those that stayed.
 
     Example: `onnxinit.strip("model.onnx", anonymize=True).anonymized.names`
@@ -173,8 +192,8 @@ class Timing:
     operator_changes: tuple[str, ...] | None  # between the optimized graphs, unless the runtime cannot save those
 
 
-@dataclass(frozen=True)
-class Scrubbed:
+@dataclass(frozen=True, repr=False)
+class Scrubbed(_Brief):
     """How many texts about the author's machine were removed, and what metadata remains.
 
     Example: `onnxinit.strip("model.onnx").scrubbed.remaining`
@@ -185,8 +204,8 @@ class Scrubbed:
     number_lists: tuple[str, ...] = ()  # of those, the ones that hold a list of numbers, which may come from training
 
 
-@dataclass(frozen=True, kw_only=True)
-class Written:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Written(_Brief):
     """What every rewrite returns."""
 
     source: Path | None
@@ -197,7 +216,7 @@ class Written:
     model: ModelProto | None = field(default=None, repr=False)  # the result, if it went to no file
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class ReinitResult(Written):
     """What `reinit` did.
 
@@ -217,7 +236,7 @@ class ReinitResult(Written):
     anonymized: Anonymized | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class PreluResult(Written):
     """What `relu_to_prelu` did.
 
@@ -229,7 +248,7 @@ class PreluResult(Written):
     slope_reason: str | None = None  # why it has that slope, if none was given
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class StripResult(Written):
     """What `strip` did.
 
@@ -243,7 +262,7 @@ class StripResult(Written):
     weights_file: Path | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class RefitResult(Written):
     """What `refit` did.
 
@@ -255,10 +274,11 @@ class RefitResult(Written):
     not_given: tuple[str, ...]  # of the learned tensors
     tied: tuple[str, ...] = ()  # not given themselves, and filled from the tensor that they are tied to
     random: tuple[str, ...] = ()  # that are still random, which only `partial` allows
+    redone: tuple[str, ...] = ()  # what the exporter had done to a checkpoint's tensors, and was done again
 
 
-@dataclass(frozen=True)
-class Inspection:
+@dataclass(frozen=True, repr=False)
+class Inspection(_Brief):
     """The plan that `reinit` would carry out.
 
     Example: `onnxinit.inspect("model.onnx", keep="0.*").learned_remaining`
@@ -281,8 +301,8 @@ class Survivor:
     found_in: str
 
 
-@dataclass(frozen=True)
-class Audit:
+@dataclass(frozen=True, repr=False)
+class Audit(_Brief):
     """What a model shares with its source.
 
     Example: `onnxinit.verify("fresh.onnx", "model.onnx").audit.survivors`
@@ -312,8 +332,8 @@ class SampleReport:
     untried: tuple[str, ...] = ()  # what made-up inputs could not reach
 
 
-@dataclass(frozen=True)
-class VerifyResult:
+@dataclass(frozen=True, repr=False)
+class VerifyResult(_Brief):
     """What `verify` found.
 
     Example: `onnxinit.verify("model.onnx", device="cpu").verification.warnings`
@@ -328,8 +348,8 @@ class VerifyResult:
     samples: SampleReport | None = None  # under a gate, or if several were given
 
 
-@dataclass(frozen=True)
-class ReduceResult:
+@dataclass(frozen=True, repr=False)
+class ReduceResult(_Brief):
     """The report that `reduce` wrote.
 
     Example: `onnxinit.reduce("model.onnx", lambda model, inputs: False, "report.zip").text`
@@ -350,8 +370,8 @@ class ReduceResult:
     names: dict[str, str]  # the old one for each new one. The report does not hold them.
 
 
-@dataclass(frozen=True)
-class FolderResult[Result]:
+@dataclass(frozen=True, repr=False)
+class FolderResult[Result](_Brief):
     """The results for a model of several files.
 
     Example: `onnxinit.reinit_all("trained", dry_run=True).left_out`
@@ -381,10 +401,11 @@ class LayerSignal:
     peak: float | None
     dead: float | None  # the share of its channels that were zero throughout, after its Relu if it has one
     overflows: bool  # the peak is beyond its type's range
+    gradient: float | None = None  # its RMS, for an RMS of 1 at the logits. None unless it was asked for and reached.
 
 
-@dataclass(frozen=True)
-class Signal:
+@dataclass(frozen=True, repr=False)
+class Signal(_Brief):
     """The size of every layer's output, and where it first goes wrong.
 
     Example: `onnxinit.signal("model.onnx").vanishes_at`
@@ -400,3 +421,5 @@ class Signal:
     device_nodes: int | None = None  # off the CPU: how many of the probe's nodes ran on the device
     advice: str | None = None  # what would mend the problem, if anything of ours does
     problem: str | None = None  # what `verify` fails or warns of in the outputs
+    gradient_explodes_at: str | None = None  # the first such layer from the outputs
+    gradient_vanishes_at: str | None = None

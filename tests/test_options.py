@@ -12,7 +12,7 @@ from onnxinit.cli.main import main
 from onnxinit.options import DrawOptions, FileOptions, Options, RetrainingOptions, SlopeOptions
 
 DEFAULTS = {each.name: each.default for group in fields(Options) for each in fields(group.type)}
-OWN_ARGUMENTS = {"weights", "partial"}  # of one command, which reads them itself
+OWN_ARGUMENTS = {"weights", "partial", "backward"}  # of one command, which reads them itself
 
 
 def keywords(function):

@@ -49,8 +49,7 @@ class Commands(click.Group):
             from onnxinit.cli import text
 
             is_usage = isinstance(error, click.UsageError)
-            message = error.format_message() if isinstance(error, click.UsageError) else str(error)
-            message = "Out of memory. Try a smaller --input-shape." if isinstance(error, MemoryError) else message
+            message = _message(error)
             if as_json:
                 click.echo(text.to_json(getattr(error, "result", None), error=message))
             if is_usage:
@@ -63,6 +62,14 @@ class Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, click.UsageError):
+        return error.format_message()
+    if isinstance(error, OnnxInitError):
+        return error.with_flags or str(error)
+    return "Out of memory. Try a smaller --input-shape."
 
 
 @click.group(cls=Commands, context_settings=SETTINGS)
@@ -246,6 +253,7 @@ def verify(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
 @main.command()
 @options.models
 @options.option("--plot", type=options.PATH, metavar="FILE", help="Draw one curve a model, as PNG or SVG.")
+@options.option("--backward", is_flag=True, help="Show each layer's gradient too. It needs the train extra.")
 @options.of(RunOptions)
 @options.printing
 def signal(
@@ -256,6 +264,7 @@ def signal(
     \b
     Examples:
       onnxinit signal model.reinit.onnx
+      onnxinit signal model.reinit.onnx --backward
       onnxinit signal xavier.onnx kaiming.onnx --plot signal.png
     """
     _start_runtime(arguments)
@@ -269,7 +278,7 @@ def signal(
             with _progress(quiet, "Measuring"):
                 results.append(onnxinit.signal(model, **arguments))
         except OnnxInitError as error:
-            problems.append(str(error) if len(models) == 1 else f"{model}: {error}")
+            problems.append(_message(error) if len(models) == 1 else f"{model}: {_message(error)}")
     with _printing_partial_results(as_json, quiet, verbose):
         try:
             if plot and results:

@@ -16,7 +16,7 @@ from onnxinit.runtime.inputs.samples import Inputs
 from onnxinit.storage.load import load
 from onnxinit.storage.paths import require_replaceable
 from onnxinit.storage.stage import staging
-from onnxinit.verification.signal import EXPLODED_RMS, VANISHED_RMS
+from onnxinit.verification.signal import EXPLODED_GRADIENT, EXPLODED_RMS, VANISHED_GRADIENT, VANISHED_RMS
 
 FORMATS = ("png", "svg")
 NAME_WIDTH = 40  # under half of the plot
@@ -40,34 +40,50 @@ def require_possible(path: Path, models: Sequence[Path], inputs: Inputs) -> None
 def save(signals: Sequence[Signal], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
 
     names = [signal.source.name if signal.source else "model" for signal in signals]
     labels = names if len(set(names)) == len(names) else [str(signal.source) for signal in signals]
     with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings(), staging(path, []) as stage:
         warnings.filterwarnings("ignore", "Glyph")  # A name may have characters that the font lacks.
-        figure = Figure(figsize=(8, 4.5), layout="constrained")
-        axes = figure.subplots()
-        curves = []
-        for signal in signals:
-            sizes = [layer.rms if layer.rms and layer.rms < math.inf else math.nan for layer in signal.layers]
-            curves += axes.plot(range(1, len(sizes) + 1), sizes, marker=".", linewidth=1.2)
-            _name_faults(axes, signal, sizes, curves[-1].get_color())
-        axes.axhspan(VANISHED_RMS, EXPLODED_RMS, color="tab:green", alpha=0.07, linewidth=0)
-        axes.axhline(1, color="grey", linewidth=0.6, zorder=0)
-        axes.set(
-            yscale="log", xlabel="layer", ylabel="RMS of its output", title="Signal by layer (healthy range shaded)"
-        )
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        for entry in axes.legend(curves, [f" {plain(label)}" for label in labels]).get_texts():
+        is_backward = any(layer.gradient is not None for signal in signals for layer in signal.layers)
+        figure = Figure(figsize=(8, 7.5 if is_backward else 4.5), layout="constrained")
+        panels = figure.subplots(2 if is_backward else 1, sharex=True, squeeze=False)[:, 0]
+        curves = [_draw_forward(panels[0], signal) for signal in signals]
+        _frame(panels[0], "Signal", "RMS of its output", VANISHED_RMS, EXPLODED_RMS)
+        if is_backward:
+            for signal in signals:
+                _draw_backward(panels[1], signal)
+            _frame(panels[1], "Gradient", "RMS of its gradient", VANISHED_GRADIENT, EXPLODED_GRADIENT)
+        for entry in panels[0].legend(curves, [f" {plain(label)}" for label in labels]).get_texts():
             entry.set_parse_math(False)
         figure.savefig(stage.path, format=path.suffix[1:].lower(), dpi=130)
 
 
-def _name_faults(axes: Any, signal: Signal, sizes: list[float], color: object) -> None:
-    """A layer that is zero or infinite has no point, so it is marked at the last one before it."""
-    names = [layer.name for layer in signal.layers]
+def _frame(axes: Any, title: str, label: str, lowest: float, highest: float) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    axes.axhspan(lowest, highest, color="tab:green", alpha=0.07, linewidth=0)
+    axes.axhline(1, color="grey", linewidth=0.6, zorder=0)
+    axes.set(yscale="log", xlabel="layer", ylabel=label, title=f"{title} by layer (healthy range shaded)")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _draw_forward(axes: Any, signal: Signal) -> Any:
     faults = {"explodes": signal.explodes_at, "vanishes": signal.vanishes_at, "overflows": signal.overflows_at}
+    return _draw(axes, signal, [layer.rms for layer in signal.layers], faults)
+
+
+def _draw_backward(axes: Any, signal: Signal) -> Any:
+    faults = {"explodes": signal.gradient_explodes_at, "vanishes": signal.gradient_vanishes_at}
+    return _draw(axes, signal, [layer.gradient for layer in signal.layers], faults)
+
+
+def _draw(axes: Any, signal: Signal, measured: list[float | None], faults: dict[str, str | None]) -> Any:
+    """Return the curve. A layer that is zero or infinite has no point, so it is marked at the last one before it."""
+    sizes = [size if size and size < math.inf else math.nan for size in measured]
+    (curve,) = axes.plot(range(1, len(sizes) + 1), sizes, marker=".", linewidth=1.2)
+    color = curve.get_color()
+    names = [layer.name for layer in signal.layers]
     for fault, name in faults.items():
         if name in names:
             at = names.index(name)
@@ -78,3 +94,4 @@ def _name_faults(axes: Any, signal: Signal, sizes: list[float], color: object) -
                 textcoords="offset points", ha="left" if side > 0 else "right", va="center", color=color, fontsize=9,
                 arrowprops={"arrowstyle": "->", "color": color}, parse_math=False,
             )  # fmt: skip
+    return curve

@@ -139,16 +139,21 @@ def _provenance_of_fold(names: list[str], inputs: dict[str, Provenance]) -> Prov
     return max(provenances, key=lambda provenance: provenance.value, default=Provenance.CODE)
 
 
-def _dynamo(proto: ModelProto, signature: str, tensors: list[Holding]) -> dict[Stored, Provenance]:
-    if not (entries := _parse_signature(signature)):
-        return {}
-    folded = {
+def folded_from(proto: ModelProto) -> dict[str, list[str]]:
+    """For each value that the dynamo exporter has computed ahead, the names of those that it was made of."""
+    return {
         info.name: re.findall("'([^']*)'", str(entry.value))
         for body, _ in bodies(proto)
         for info in body.value_info
         for entry in info.metadata_props
         if entry.key == FOLDED_FROM
     }
+
+
+def _dynamo(proto: ModelProto, signature: str, tensors: list[Holding]) -> dict[Stored, Provenance]:
+    if not (entries := _parse_signature(signature)):
+        return {}
+    folded = folded_from(proto)
     present = {stored.name for stored, *_ in tensors}.union(*folded.values())
     found, inputs = {}, _provenance_of_inputs(entries, present)
     for stored, *_ in tensors:

@@ -13,7 +13,6 @@ class Globs:
     """The patterns of one option. A name such as `w[0]` also matches itself."""
 
     def __init__(self, name: str, patterns: Patterns | None, flags: re.RegexFlag = re.NOFLAG) -> None:
-        self.name = name
         self.flag = flag_of(name)
         self.patterns = _listed(patterns)
         self._compiled = {pattern: re.compile(fnmatch.translate(pattern), flags) for pattern in self.patterns}
@@ -58,9 +57,7 @@ class Choice:
         self.learned = Globs("learned", options.learned)
         for given, globs in ((options.only, self.only), (options.op_types, self.op_types)):
             if given is not None and not globs:
-                raise OnnxInitError(
-                    f"`{globs.name}` ({globs.flag}) is empty, so nothing is chosen. Leave it out for all."
-                )
+                raise OnnxInitError(f"{globs.flag} is empty, so nothing is chosen. Leave it out for all.")
 
     @property
     def is_everything(self) -> bool:

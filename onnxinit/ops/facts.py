@@ -107,6 +107,7 @@ class Trait(Enum):
     EXPONENTIAL = auto()
     SOFTPLUS = auto()
     SOFTMAX = auto()
+    SCORES = auto()  # turns logits into probabilities
     SQUASHES = auto()  # a learned value ahead of it starts at 0, whatever its result is for
     RECTIFIES = auto()  # max(x, 0)
     LEAKS = auto()  # a rectifier with a slope below zero

@@ -6,6 +6,7 @@ from dataclasses import replace
 from onnx import helper
 
 from onnxinit.graph import walks
+from onnxinit.graph.modules import folded_norm
 from onnxinit.graph.nodes import Node, Value, origin
 from onnxinit.init.layers import Layer, find_layers
 from onnxinit.ops.facts import Kind, Trait
@@ -57,6 +58,8 @@ class _Convolutions:
             return "it is quantized, or in a function"
         if any(each.facts.kind is Kind.NORM for each in walks.downstream(_end(layer).output, walks.moves)):
             return "a norm follows it"
+        if folded_norm(node):  # Its bias is gone if it was all zeros.
+            return None
         if not layer.bias:
             return "it has no bias, so none was folded in"
         if node.input(0) in self._pooled:

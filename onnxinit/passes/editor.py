@@ -1,4 +1,4 @@
-"""Add names, initializers and nodes to a graph."""
+"""Add names, initializers and nodes to a graph, and remove entries from its lists."""
 
 from collections.abc import Callable, Iterable, MutableSequence
 

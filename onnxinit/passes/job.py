@@ -38,6 +38,7 @@ class Job:
         # What the passes have done
         self.new_tensors: dict[str, None] = {}  # by name. They count as learned, and are always chosen.
         self.copied_from: dict[str, str] = {}  # the original's name for each tensor that was split off
+        self.unmerged: set[str] = set()  # the names of copies of learned fills. They count as learned too.
         self.notes: list[str] = []
         self.relus: tuple[ReluReport, ...] = ()
         self.batchnorms: tuple[NormReport, ...] = ()
@@ -63,7 +64,7 @@ class Job:
     def analysis(self) -> Analysis:
         """The verdict on each stored value."""
         if self._analysis is None:
-            statements = self.history.statements(self.choice, self.new_tensors)
+            statements = self.history.statements(self.choice, self.unmerged.union(self.new_tensors))
             self._analysis = Analysis(self.context, statements, biases_apart=self.options.draw.sets_biases)
         return self._analysis
 

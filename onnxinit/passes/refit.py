@@ -39,8 +39,15 @@ class _Transposed:
         self.chunk_bytes = self.nbytes
 
     def chunk(self, index: int) -> bytes:
-        matrix = np.frombuffer(whole(self.weight.payload), dtype_of(self.weight.data_type))
-        return matrix.reshape(self.weight.shape).T.tobytes()
+        return self.weight.read().T.tobytes()
+
+
+def transposed(weight: Weight) -> Weight:
+    return weight._replace(shape=weight.shape[::-1], payload=_Transposed(weight))
+
+
+def are_equal(first: Weight, second: Weight) -> bool:
+    return first.shape == second.shape and whole(first.payload) == whole(second.payload)
 
 
 def tied_weights(selection: Selection, weights: Mapping[str, Weight]) -> dict[str, Weight]:
@@ -54,7 +61,7 @@ def tied_weights(selection: Selection, weights: Mapping[str, Weight]) -> dict[st
             continue
         weight = weights[other.key]
         if identity.transposed != selection.identities.of(other).transposed and stored.bits >= 8:
-            weight = weight._replace(shape=weight.shape[::-1], payload=_Transposed(weight))
+            weight = transposed(weight)
         if _fits(weight._replace(shape=stored.shape), stored) and other.size == stored.size:
             found[stored.key] = weight._replace(shape=stored.shape)
     return found
@@ -92,7 +99,7 @@ def find_targets(graph: Graph, weights: Mapping[str, Weight]) -> dict[str, Store
         known = _neutral_attributes(graph, weights) | known
     lacking = [name for name in weights if name not in known]
     misfits = [
-        f"{name!r} is {_spelled(weight.data_type, weight.shape)} and must be {_spelled(stored.data_type, stored.shape)}"
+        _describe_misfit(name, weight, stored)
         for name, weight in weights.items()
         if (stored := known.get(name)) and not _fits(weight, stored)
     ]
@@ -130,6 +137,13 @@ def _fits(weight: Weight, stored: Stored) -> bool:
     """Floats under 16 bits are quantized values, which mean nothing without their scale."""
     are_real = all(is_float(each) and bits_of(each) >= 16 for each in (weight.data_type, stored.data_type))
     return weight.shape == stored.shape and (weight.data_type == stored.data_type or are_real)
+
+
+def _describe_misfit(name: str, weight: Weight, stored: Stored) -> str:
+    text = (
+        f"{name!r} is {_spelled(weight.data_type, weight.shape)} and must be {_spelled(stored.data_type, stored.shape)}"
+    )
+    return f"{text}, its transpose" if weight.shape != stored.shape == weight.shape[::-1] else text
 
 
 def _spelled(data_type: int, shape: tuple[int, ...]) -> str:

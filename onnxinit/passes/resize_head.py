@@ -7,10 +7,11 @@ from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto
 
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph, Node, origin
+from onnxinit.graph.nodes import Node, origin
 from onnxinit.graph.shapes import Shape, Shapes
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Role, Trait
+from onnxinit.passes.class_names import forget_classes
 from onnxinit.passes.editor import fill_with
 from onnxinit.passes.job import Job
 from onnxinit.storage.tensors import bodies
@@ -18,68 +19,102 @@ from onnxinit.verdicts.findings import Analysis, Finding
 
 
 class _Head(NamedTuple):
-    node: Node
-    size: int  # its present number of outputs
-    after: list[Node]  # all that its output reaches
+    """The last layer, or several whose outputs are summed."""
+
+    nodes: list[Node]
+    size: int  # the present number of outputs
+    after: list[Node]  # all that the outputs reach
     axes: dict[Stored, int]  # the tensors to resize, each with its axis of outputs
+
+    @property
+    def names(self) -> str:
+        return some(node.name for node in self.nodes)
 
 
 def resize_head(job: Job) -> bool:
     count = job.options.retraining.classes
     assert count
+    graph = job.context.graph
     head = _find_head(job)
-    tied = list(_tied_to_size(job.analysis, head, count)) if count != head.size else []
-    if tied:
-        raise OnnxInitError(
-            f"--classes cannot change the {head.size} outputs of {head.node.name!r}, since these are tied to them: "
-            f"{some(tied)}. Export the model without those."
-        )
+    _require_free(head, list(_tied_to_size(job.analysis, head, count)) if count != head.size else [])
+    before = Shapes(graph, observed={})
+    inferable = [node for node in head.after if node.output and before.inferred(node.output) is not None]
     for stored, axis in head.axes.items():
         stored.resize(axis, count)
         fill_with(stored, 0)
-    _declare_shapes(job.context.graph, _resized_values(job.analysis, head), head.size, count)
+    shapes = Shapes(graph, observed={})
+    # Inference stops at a node that joins the new outputs with something of the old size.
+    broken = [node for node in inferable if node.output and shapes.inferred(node.output) is None]
+    _require_free(head, [min(broken, key=lambda node: node.order).name] if broken else [])
+    _declare_shapes(shapes, _resized_values(job.analysis, head), head.size, count)
     job.add_new_tensors(stored.name for stored in head.axes)
-    job.notes.append(f"{head.node.name!r} had {head.size} outputs, and has {count}.")
+    job.notes.append(f"{head.names} had {head.size} outputs, and now {count}.")
+    if count != head.size and (removed := forget_classes(job.model.proto, head.size, count)):
+        job.notes.append(f"The old class labels are removed from the metadata: {some(removed)}.")
     return True
+
+
+def _require_free(head: _Head, tied: list[str]) -> None:
+    if tied:
+        raise OnnxInitError(
+            f"--classes cannot change the {head.size} outputs of {head.names}, since these are tied to them: "
+            f"{some(tied)}. Export the model without those."
+        )
 
 
 def _find_head(job: Job) -> _Head:
     analysis = job.analysis
-    node, weights = _last_layer(job)
-    weight = weights[0].stored
-    axis = _output_axis(analysis, node, weights)
-    size = weight.shape[axis]
-    after = list(walks.walk(_reading(node), _reading))
-    axes = {weight: axis}
-    for each in (node, *after):  # Its bias, and any norm after it
+    weights = _weights_by_layer(analysis)
+    summed = _chosen_last_layers(job, weights)
+    axis_of = {node: _output_axis(analysis, node, weights[node]) for node in summed}
+    size_of = {node: weights[node][0].stored.shape[axis_of[node]] for node in summed}
+    size = max(size_of.values())
+    nodes = [node for node in summed if size_of[node] == size]  # One with a single output is added to every class.
+    if kept := [node.name for node in nodes if job.selection.chosen.isdisjoint(weights[node])]:
+        raise OnnxInitError(
+            f"--classes redraws all heads that are summed, and {some(kept)} is not chosen. Choose it with --only too."
+        )
+    after = _reached_by(nodes)
+    axes = {weights[node][0].stored: axis_of[node] for node in nodes}
+    for each in (*nodes, *after):  # Their biases, and any norm after them
         for stored in filter(None, map(origin, each.inputs)):
             is_learned = analysis.finding(stored).verdict.learned
-            if stored is not weight and is_learned and stored.is_float and stored.is_vector and size in stored.shape:
+            if stored not in axes and is_learned and stored.is_float and stored.is_vector and size in stored.shape:
                 axes[stored] = max(position for position, length in enumerate(stored.shape) if length == size)
-    return _Head(node, size, after, axes)
+    return _Head(nodes, size, after, axes)
 
 
-def _reading(node: Node) -> list[Node]:
-    return [reader for value in node.outputs if value for reader, _ in value.readers]
+def _reached_by(nodes: list[Node]) -> list[Node]:
+    def reading(node: Node) -> list[Node]:
+        return [reader for value in node.outputs if value for reader, _ in value.readers]
+
+    return list(walks.walk((reader for node in nodes for reader in reading(node)), reading))
 
 
-def _last_layer(job: Job) -> tuple[Node, list[Finding]]:
-    """The one that is chosen, with its weights. A node that holds them in attributes counts too."""
+def _weights_by_layer(analysis: Analysis) -> dict[Node, list[Finding]]:
+    """A node that holds them in attributes counts too."""
     weights: dict[Node, list[Finding]] = {}
-    for finding in job.analysis.learned:
+    for finding in analysis.learned:
         if finding.verdict.role in DRAWN:
             for node in finding.readers:
                 weights.setdefault(node, []).append(finding)
+    return weights
+
+
+def _chosen_last_layers(job: Job, weights: dict[Node, list[Finding]]) -> list[Node]:
+    """The one that is chosen, and those that it is summed with."""
     heads = [node for node in walks.last_of(job.context.graph.nodes, weights) if node.facts.layout != "table"]
     chosen = [node for node in heads if not job.selection.chosen.isdisjoint(weights[node])]
     if heads and not chosen:
         raise OnnxInitError(
             f"--classes redraws the last layer, {heads[-1].name!r}. Choose it with --only, and do not --keep it."
         )
-    if len(chosen) != 1:
+    sums = {node: {each for each in _reached_by([node]) if each.facts.role(0) is Role.ADDEND} for node in heads}
+    summed = set(walks.walk(chosen[:1], lambda node: [other for other in heads if sums[node] & sums[other]]))
+    if not heads or not summed.issuperset(chosen):
         found = f"{len(heads)} last layers, {some(node.name for node in heads)}" if heads else "no last layer"
         raise OnnxInitError(f"--classes needs one head, and the model has {found}. Choose one with --only.")
-    return chosen[0], weights[chosen[0]]
+    return [node for node in heads if node in summed]
 
 
 def _output_axis(analysis: Analysis, head: Node, weights: list[Finding]) -> int:
@@ -95,7 +130,7 @@ def _output_axis(analysis: Analysis, head: Node, weights: list[Finding]) -> int:
 
 def _tied_to_size(analysis: Analysis, head: _Head, new: int) -> Iterator[str]:
     """Whatever shares a resized tensor, or holds the old count as a size, as a value or as its number of labels."""
-    inside = {head.node, *head.after}
+    inside = {*head.nodes, *head.after}
     for stored in head.axes:
         yield from (node.name for node in analysis.finding(stored).readers if node not in inside)
     for node in head.after:
@@ -129,7 +164,7 @@ def _lists_count(node: Node, attribute: AttributeProto, old: int) -> bool:
 
 def _resized_values(analysis: Analysis, head: _Head) -> set[str]:
     """The names of the values whose shapes may change."""
-    nodes = [head.node, *head.after]
+    nodes = [*head.nodes, *head.after]
     names: set[str] = set()
     for stored, values, _ in analysis.graph.holdings:
         if stored in head.axes:
@@ -138,9 +173,9 @@ def _resized_values(analysis: Analysis, head: _Head) -> set[str]:
     return names | {value.name for node in nodes for value in node.outputs if value}
 
 
-def _declare_shapes(graph: Graph, resized: set[str], old: int, new: int) -> None:
+def _declare_shapes(shapes: Shapes, resized: set[str], old: int, new: int) -> None:
     """Each declared size follows inference, and where that has none, the old count becomes the new."""
-    shapes = Shapes(graph, observed={})
+    graph = shapes.graph
     values = {value.name: value for node in graph.nodes for value in (*node.inputs, *node.outputs) if value}
     inferred = {name: shapes.inferred(values[name]) for name in resized if name in values}
     for body, _ in bodies(graph.model.proto):

@@ -5,6 +5,7 @@ from itertools import pairwise
 from onnx import AttributeProto, NodeProto, numpy_helper
 
 from onnxinit.graph.nodes import Node
+from onnxinit.graph.stored import Stored
 from onnxinit.passes.editor import Editor
 from onnxinit.passes.job import Job
 from onnxinit.verdicts.findings import Finding
@@ -17,25 +18,23 @@ def split_shared_tensors(job: Job) -> bool:
         return False
     editor = Editor(job.model)
     for finding in needing_a_copy:
-        name = _copy_tensor(editor, finding)
-        _redirect_readers(editor, finding, name)
+        name = editor.unused_name(f"{finding.stored.name}_{finding.verdict.role}")
+        copy_tensor(editor, finding.stored, name)
+        redirect_readers(editor, finding, name)
         job.copied_from[name] = finding.stored.name
     return True
 
 
-def _copy_tensor(editor: Editor, finding: Finding) -> str:
-    stored = finding.stored
-    name = editor.unused_name(f"{stored.name}_{finding.verdict.role}")
+def copy_tensor(editor: Editor, stored: Stored, name: str) -> None:
     tensor = editor.add_initializer(name, stored.data_type, stored.shape)
     if isinstance(stored.proto, AttributeProto):
         tensor.CopyFrom(numpy_helper.from_array(stored.read().reshape(stored.shape)))
     else:
         tensor.CopyFrom(stored.proto)
     tensor.name = name
-    return name
 
 
-def _redirect_readers(editor: Editor, finding: Finding, copy_name: str) -> None:
+def redirect_readers(editor: Editor, finding: Finding, copy_name: str) -> None:
     """They also get copies of any nodes on the way that they share with others."""
     copies: dict[tuple[Node, int, str], NodeProto] = {}  # by the node, its input, and what that now is
     for path in finding.copy_at:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onnxinit.errors import OnnxInitError
+from onnxinit.errors import OnnxInitError, wrong_type
 from onnxinit.options import Options
 from onnxinit.passes.job import Job
 from onnxinit.results import Verification
@@ -106,6 +106,8 @@ class Destination:
 
 def _output_path(source: Model, output: Output, command: str) -> Path | None:
     """None for a ModelProto that was given no output."""
+    if not isinstance(output, str | os.PathLike | None):
+        raise wrong_type("output", output, "a path, or None")
     if isinstance(output, str) and (output == "-" or output.endswith(("/", os.sep))):
         raise OnnxInitError(f"The output {output!r} is not a file's name. Pass one to -o.")
     if output is not None:

@@ -13,6 +13,7 @@ from onnxinit.options import Options
 from onnxinit.pipeline.deliver import Output
 from onnxinit.pipeline.family import Family, Member
 from onnxinit.pipeline.inspect import inspect, inspect_file
+from onnxinit.pipeline.public import public
 from onnxinit.pipeline.reinit import reinit, reinit_file
 from onnxinit.pipeline.strip import strip, strip_file
 from onnxinit.pipeline.verify import search_for, verify, verify_file
@@ -23,6 +24,7 @@ from onnxinit.storage.load import load
 from onnxinit.structure.context import Context
 
 
+@public
 def reinit_all(models: Models, output: Output = None, **options: Any) -> FolderResult[ReinitResult]:
     """Redraw every file. A weight that they share stays shared, under any name and transposed too.
 
@@ -33,6 +35,7 @@ def reinit_all(models: Models, output: Output = None, **options: Any) -> FolderR
     return _rewrite(reinit_file, "reinit", models, output, _options_of(reinit, options))
 
 
+@public
 def strip_all(models: Models, output: Output = None, **options: Any) -> FolderResult[StripResult]:
     """Strip every file, and record what they share for `reinit_all`. The output is by default `NAME.stripped`.
 
@@ -43,6 +46,7 @@ def strip_all(models: Models, output: Output = None, **options: Any) -> FolderRe
     return _rewrite(strip_file, "stripped", models, output, _options_of(strip, options))
 
 
+@public
 def inspect_all(models: Models, **options: Any) -> FolderResult[Inspection]:
     """Inspect every file.
 
@@ -58,6 +62,7 @@ def inspect_all(models: Models, **options: Any) -> FolderResult[Inspection]:
     return FolderResult(folder.root, tuple(results))
 
 
+@public
 def verify_all(models: Models, against: Models | None = None, **options: Any) -> FolderResult[VerifyResult]:
     """Verify every file, against its namesake among the sources if those are given.
 
@@ -153,7 +158,7 @@ def _rewrite[Rewritten: (ReinitResult, StripResult)](
 ) -> FolderResult[Rewritten]:
     folder = Folder.of(models, Path(output) if output else None)
     target = Path(output) if output else folder.default_output(tag)
-    written = FolderOutput(folder, target, options.file.scrub, options.file.anonymize)
+    written = FolderOutput(folder, target, options.file.scrub, options.file.anonymize, options.retraining.classes)
     written.require_replaceable()
     family = Family(options, {written.names[name]: path for name, path in folder.models.items()}, written)
     results = []

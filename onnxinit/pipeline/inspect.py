@@ -13,12 +13,14 @@ from onnxinit.ops.facts import Role
 from onnxinit.options import Options, Patterns
 from onnxinit.passes.order import COMPLETING, edits
 from onnxinit.pipeline.family import Member
+from onnxinit.pipeline.public import public
 from onnxinit.results import Inspection
 from onnxinit.storage.load import ModelLike
 from onnxinit.structure.unscaled import Unscaled
 from onnxinit.verdicts.findings import Finding
 
 
+@public
 def inspect(
     model: ModelLike,
     *,

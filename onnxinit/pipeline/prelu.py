@@ -16,6 +16,7 @@ from onnxinit.passes.job import Job
 from onnxinit.passes.prelu import swap_relus, why_none_swapped
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member, select_as_it_is
+from onnxinit.pipeline.public import public
 from onnxinit.results import PreluResult
 from onnxinit.runtime.inputs.samples import Inputs
 from onnxinit.runtime.inputs.user import InputShapes, UserInputs
@@ -34,6 +35,7 @@ from onnxinit.verification.run import Run, verify_output
 TOLERANCE = 1e-3  # relative. With graph optimization off, the two graphs differ only in the sign of zeros.
 
 
+@public
 def relu_to_prelu(
     model: ModelLike,
     output: Output = None,

@@ -13,6 +13,7 @@ from onnxinit.options import DEFAULT_TIMEOUT, Options, Patterns
 from onnxinit.passes.job import Job
 from onnxinit.pipeline.deliver import Output
 from onnxinit.pipeline.disguise import disguised, private_names
+from onnxinit.pipeline.public import public
 from onnxinit.pipeline.verify import audit_of
 from onnxinit.reduction import marks, report
 from onnxinit.reduction.case import MODEL_FILE, Case, bodies_of, spell_out_names, working_nodes
@@ -36,6 +37,7 @@ from onnxinit.structure.context import Context
 from onnxinit.verification.health import zeros_for
 
 
+@public
 def reduce(
     model: ModelLike,
     check: Command | Function | None = None,

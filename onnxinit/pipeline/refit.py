@@ -2,9 +2,8 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
-
-from onnx import TensorProto
 
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.graph.stored import Stored
@@ -12,15 +11,19 @@ from onnxinit.init.choice import Choice
 from onnxinit.init.fill import Filler
 from onnxinit.init.plan import make_plan
 from onnxinit.init.selection import Selection
+from onnxinit.init.trainable import find_trainable
 from onnxinit.ops.facts import DRAWN, Role
 from onnxinit.options import ChoiceOptions, Options, Patterns
 from onnxinit.passes.job import Job
 from onnxinit.passes.marks import remove_marks
 from onnxinit.passes.order import COMPLETING
 from onnxinit.passes.refit import find_targets, is_unchanged, put_back, tied_weights
+from onnxinit.passes.state_dict import Export, bare, under_own_names
+from onnxinit.passes.unmerge import unmerge
 from onnxinit.pipeline.checkpoints import Weights, read_checkpoint
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member, select_as_it_is
+from onnxinit.pipeline.public import public
 from onnxinit.results import RefitResult, Trainable
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Inputs
@@ -30,14 +33,11 @@ from onnxinit.storage import recipe
 from onnxinit.storage.load import ModelLike, load
 from onnxinit.storage.weights import Weight
 from onnxinit.storage.write import Progress
-from onnxinit.verdicts.findings import Finding
 from onnxinit.verification.health import describe_overflow
 from onnxinit.verification.run import Run, verify_output
 
-_NO_GRADIENT = {Role.CODING, Role.STEP, Role.UNREAD, Role.OPAQUE, Role.VOCABULARY}
-MIN_TRAINABLE_BITS = 16  # Narrower floats are quantized values.
 
-
+@public
 def trainable(
     model: ModelLike, *, only: Patterns | None = None, keep: Patterns = (), op_types: Patterns | None = None
 ) -> dict[str, Trainable]:
@@ -48,22 +48,16 @@ def trainable(
     choice = Choice(ChoiceOptions.of(locals()))
     selection = select_as_it_is(load(model), choice)
     choice.require_used()
+    chosen = {finding.stored for finding in selection.chosen}
     found = {}
-    for finding in filter(_is_trainable, selection.chosen_in_order()):
-        stored = finding.stored
-        role = finding.verdict.role
-        values = stored.read().reshape(stored.shape).copy()
-        found[stored.key] = Trainable(role.value, values, finding.is_statistic, decays=role in DRAWN)
+    for stored, training in find_trainable(selection.analysis).items():
+        if stored in chosen:
+            values = stored.read().reshape(stored.shape).copy()
+            found[stored.key] = Trainable(training.role.value, values, training.is_statistic, training.decays)
     return found
 
 
-def _is_trainable(finding: Finding) -> bool:
-    stored = finding.stored
-    is_dense_tensor = isinstance(stored.proto, TensorProto) and stored.sparse_shape is None
-    is_real = stored.is_float and stored.bits >= MIN_TRAINABLE_BITS
-    return is_dense_tensor and is_real and finding.verdict.role not in _NO_GRADIENT
-
-
+@public
 def refit(
     model: ModelLike,
     weights: Weights | Sequence[Weights],
@@ -78,7 +72,7 @@ def refit(
     input_shapes: InputShapes | None = None,
     progress: Progress | None = None,
 ) -> RefitResult:
-    """Put values into a stripped or reinitialized model by name, from .safetensors, .npz, a model or a mapping.
+    """Put values into a stripped or reinitialized model by name, from a file, a model, a module or a mapping.
 
     `weights` may be several of those, or the index of a checkpoint's shards. It is an error if a value would stay
     random, unless `partial` is set. The output goes where `reinit`'s does, by default to `NAME.refit.onnx`.
@@ -87,14 +81,34 @@ def refit(
     """
     options = Options.of(locals())
 
-    # Load.
-    job = Member.alone(model, options).load(verifying_device(options))
-    destination = Destination(job, output, recipe.REFIT)
-    job.run(COMPLETING)
+    with ExitStack() as open_files:
+        job = Member.alone(model, options).load(verifying_device(options))
+        destination = Destination(job, output, recipe.REFIT)
+        job.run(COMPLETING)
+        checkpoint = read_checkpoint(weights, {each.stored.key for each in job.selection.chosen}, open_files)
+        destination.add_source_files(checkpoint.files)
+        given, redone = _as_exported(job, checkpoint.weights)
+        return replace(_put_in(job, given, destination, partial), redone=redone)
+
+
+def _as_exported(job: Job, weights: Mapping[str, Weight]) -> tuple[dict[str, Weight], tuple[str, ...]]:
+    """Return a checkpoint's tensors as the file has them, and what that took."""
+    weights = under_own_names(weights, _keys(job))
+    if _keys(job).keys() >= weights.keys():
+        return weights, ()
+    job.run([functools.partial(unmerge, names={*weights, *map(bare, weights)})])
+    export = Export(job.analysis, under_own_names(weights, _keys(job)), _keys(job))
+    export.redo()
+    return export.weights, tuple(export.redone)
+
+
+def _keys(job: Job) -> dict[str, None]:
+    return dict.fromkeys(stored.key for stored, *_ in job.context.graph.holdings)
+
+
+def _put_in(job: Job, given: dict[str, Weight], destination: Destination, partial: bool) -> RefitResult:
     selection = job.selection
     learned = list(dict.fromkeys(finding.stored for finding in selection.chosen_in_order()))
-    given, files = read_checkpoint(weights, {stored.key for stored in learned})
-    destination.add_source_files(files)
     check = functools.partial(_check, job.user_inputs)
 
     # Match the values to tensors. What does not fit is refused before it is copied to a tie.
@@ -119,7 +133,7 @@ def refit(
     # Stage, verify and publish.
     _record_recipe(job, has_random_values=bool(random), given=len(given), not_given=len(not_given))
     ledger = selection.ledger(set(random), overwritten)
-    written = destination.deliver(ledger, check, external_data or job.history.had_data_file)
+    written = destination.deliver(ledger, check, job.options.file.external_data or job.history.had_data_file)
     return RefitResult(
         **written,
         given=tuple(given),

@@ -18,6 +18,7 @@ from onnxinit.passes.order import COMPLETING, cleaning, edits
 from onnxinit.passes.split import split_shared_tensors
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member
+from onnxinit.pipeline.public import public
 from onnxinit.results import LayerGain, ReinitResult
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Inputs
@@ -32,6 +33,7 @@ if TYPE_CHECKING:  # What an option needs is imported when it is given.
     from onnxinit.init.source_statistics import SourceStatistics
 
 
+@public
 def reinit(
     model: ModelLike,
     output: Output = None,
@@ -42,7 +44,7 @@ def reinit(
     factor_type: FactorType | None = None,
     magnitude: float | None = None,
     fan_rule: FanRule = "shape",
-    seed: int = 0,
+    seed: int | None = 0,
     calibrate: bool = False,
     zero_residual: bool = False,
     jitter: float = 0,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.graph import walks
 from onnxinit.options import RunOptions
+from onnxinit.pipeline.public import public
 from onnxinit.results import Signal
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import InputMaker
@@ -18,15 +19,23 @@ from onnxinit.structure.context import Context
 from onnxinit.verification.advice import advice_for
 from onnxinit.verification.health import describe_overflow, useless_outputs
 from onnxinit.verification.run import verify_run
-from onnxinit.verification.signal import measure_signal
+from onnxinit.verification.signal import layer_outputs, measure_signal, with_gradients
 
 BATCH = 8  # where the batch size is free. On one sample, half of a dense layer's units would look dead.
 
 
+@public
 def signal(
-    model: ModelLike, *, device: str = "auto", inputs: Inputs | None = None, input_shapes: InputShapes | None = None
+    model: ModelLike,
+    *,
+    backward: bool = False,
+    device: str = "auto",
+    inputs: Inputs | None = None,
+    input_shapes: InputShapes | None = None,
 ) -> Signal:
     """Run a float32 probe copy once, and return the RMS, peak and dead units of each layer that has a weight.
+
+    With `backward`, each layer also has its gradient's RMS. That needs the `train` extra.
 
     Example: `onnxinit.signal("model.onnx").explodes_at`
     """
@@ -37,6 +46,8 @@ def signal(
     if not any(map(walks.has_weight, context.graph.nodes)):
         raise OnnxInitError("The model has no convolution, matrix product or lookup with a weight tensor to measure.")
     measured = _measure(context, maker, runs_on)
+    if backward:
+        measured = _with_gradients(measured, context, maker)
     problem = _judge(context, maker, runs_on)
     if not problem:
         return measured
@@ -53,6 +64,14 @@ def _measure(context: Context, maker: InputMaker, device: Device) -> Signal:
         return measure_signal(context, maker, maker.guesses(BATCH, large=True), device)
     except CannotRunError as error:
         raise CannotRunError(f"The probe copy of the model does not run: {error}.") from error
+
+
+def _with_gradients(measured: Signal, context: Context, maker: InputMaker) -> Signal:
+    from onnxinit.training.gradients import measure_gradients
+
+    outputs = list(layer_outputs(context).values())
+    sizes = measure_gradients(context, outputs, maker, maker.guesses(BATCH, large=True))
+    return with_gradients(measured, [sizes.get(value) for value in outputs])
 
 
 def _judge(context: Context, maker: InputMaker, device: Device) -> str | None:

@@ -19,6 +19,7 @@ from onnxinit.passes.refit import weights_of
 from onnxinit.passes.strip import remove_values
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member
+from onnxinit.pipeline.public import public
 from onnxinit.results import StripResult
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Inputs
@@ -33,6 +34,7 @@ from onnxinit.structure.context import Context
 from onnxinit.verification.run import Run, verify_output
 
 
+@public
 def strip(
     model: ModelLike,
     output: Output = None,

@@ -9,6 +9,7 @@ from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.graph import walks
 from onnxinit.options import CheckOptions, Options
 from onnxinit.pipeline.family import Member
+from onnxinit.pipeline.public import public
 from onnxinit.results import Audit, Survivor, Timing, VerifyResult
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import InputMaker
@@ -27,6 +28,7 @@ from onnxinit.verification.run import CPU_TOLERANCE, SKIPPED, Run, verify_run
 from onnxinit.verification.trials import given_trials, made_up_trials
 
 
+@public
 def verify(
     model: ModelLike,
     against: ModelLike | None = None,

@@ -13,7 +13,11 @@ from onnxinit.storage.tensors import bodies
 
 
 def random_nodes(proto: ModelProto) -> list[NodeProto]:
-    return [node for body, _ in bodies(proto) for node in body.node if _is_random(node.domain, node.op_type)]
+    return [node for body, _ in bodies(proto) for node in body.node if is_random(node)]
+
+
+def is_random(node: NodeProto) -> bool:
+    return _is_random(node.domain, node.op_type)
 
 
 @cache

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import count
+from itertools import count, product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,7 +16,7 @@ from onnxinit.storage import paths, side_files
 from onnxinit.storage.earlier import Earlier
 from onnxinit.storage.folders import Folder
 from onnxinit.storage.scratch import scratch_folder
-from onnxinit.storage.settings import SHARED, Cleaner, encode, number_lists
+from onnxinit.storage.settings import SHARED, Cleaner, encode, number_lists, with_classes
 from onnxinit.storage.shared_initializers import mend_shared_initializers
 from onnxinit.storage.stage import restrict
 
@@ -49,8 +49,9 @@ def output_names(folder: Folder, anonymize: bool) -> dict[str, str]:
 
 
 class FolderOutput:
-    def __init__(self, source: Folder, path: Path, scrub: bool, anonymize: bool) -> None:
+    def __init__(self, source: Folder, path: Path, scrub: bool, anonymize: bool, classes: int | None) -> None:
         self.source, self.path, self._scrub, self._anonymize = source, path, scrub, anonymize
+        self._classes = classes
         self.names = output_names(source, anonymize)
         self.side_files = [name for name in self.names if name not in source.models]
         self.number_lists: list[str] = []  # the settings that hold one, once they are written
@@ -104,7 +105,7 @@ class FolderOutput:
             if side_files.is_copied_as_it_is(name):
                 shutil.copyfile(source, target)
             else:
-                settings = cleaner.clean(name, source)
+                settings = with_classes(cleaner.clean(name, source), self._classes, name)
                 mend_shared_initializers(settings, staged, self.names[name], old_names)
                 target.write_bytes(encode(settings, source))
                 self.number_lists += [f"{key} in {self.names[name]}" for key in number_lists(settings)]
@@ -168,8 +169,9 @@ class FolderOutput:
             if not side_files.is_copied_as_it_is(name):
                 found = _without_places(self._cleaner(False, False).clean(name, copy))
                 cleaners = (self._cleaner(*options) for options in ((True, False), (True, True), (False, False)))
-                if any(found == _without_places(cleaner.clean(name, source)) for cleaner in cleaners):
-                    return True
+                for cleaner, classes in product(cleaners, {None, self._classes}):
+                    if found == _without_places(with_classes(cleaner.clean(name, source), classes, name)):
+                        return True
         return False
 
 

@@ -2,22 +2,27 @@
 
 import math
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, helper
 
-from onnxinit.errors import OnnxInitError
+from onnxinit.errors import OnnxInitError, wrong_type
 from onnxinit.storage import paths, text, wire
 from onnxinit.storage.model import DATA_FILE, ORIGIN, Model, clear, notes
 from onnxinit.storage.payloads import Absent, FileRange, InMemory, Readable, whole
 from onnxinit.storage.tensors import bits_of, bodies, nbytes_of, sparse_indices, tensors
 from onnxinit.storage.varints import Varints
 
-ModelLike = str | os.PathLike[str] | ModelProto
+if TYPE_CHECKING:
+    import onnx_ir
+
+type ModelLike = str | os.PathLike[str] | ModelProto | bytes | onnx_ir.Model
 
 WEIGHTLESS = "TRT_WEIGHTLESS"  # Polygraphy's mark, in the doc_string of a tensor without values
 SPARSE = "SPARSE_2_4"  # after that mark, if two of every four values were zero
@@ -43,10 +48,10 @@ _TYPED = {"float_data": "<f4", "double_data": "<f8"}
 
 def load(given: ModelLike, without_data: bool = False) -> Model:
     """Return a private copy of the model. With `without_data`, the tensors of a missing data file are Absent."""
-    if isinstance(given, ModelProto):
-        model, ranges = Model(given).copy(), list[range]()
-    else:
+    if isinstance(given, str | os.PathLike):
         model, ranges = _read(Path(given))
+    else:
+        model, ranges = Model(_own_proto(given)), []
     label = f"'{model.path}'" if model.path else "The model"
     if not model.proto.HasField("graph") or not (model.proto.opset_import or model.proto.ir_version in (1, 2)):
         raise OnnxInitError(f"{label} has no graph or no opset, so it is truncated or not ONNX. Export it again.")
@@ -68,6 +73,30 @@ def load(given: ModelLike, without_data: bool = False) -> Model:
     if unclaimed:
         raise OnnxInitError(f"{label} stores a tensor's values twice, so it is damaged. Export it again.")
     return model
+
+
+def is_model(given: object) -> bool:
+    ir = sys.modules.get("onnx_ir")  # Whoever holds such a model has imported it.
+    is_plain = isinstance(given, str | os.PathLike | ModelProto | bytes | bytearray | memoryview)
+    return is_plain or (ir is not None and isinstance(given, ir.Model))
+
+
+def _own_proto(given: Any) -> ModelProto:
+    if not is_model(given):
+        raise wrong_type("model", given, "a path, an onnx.ModelProto, its bytes or an onnx_ir.Model")
+    if isinstance(given, ModelProto):
+        return Model(given).copy().proto
+    if isinstance(given, bytes | bytearray | memoryview):
+        try:
+            return ModelProto.FromString(bytes(given))
+        except DecodeError as error:
+            raise OnnxInitError(f"The model's bytes are {_diagnosis(bytes(given[:32]).lower(), error)}") from error
+    ir = sys.modules["onnx_ir"]
+    try:
+        proto: ModelProto = ir.to_proto(ir.external_data.load_to_model(given.clone()))
+    except (OSError, ValueError) as error:
+        raise OnnxInitError(f"Cannot read the onnx-ir model's data: {error}. Pass the model's path.") from error
+    return proto
 
 
 def _read(path: Path) -> tuple[Model, list[range]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxinit.errors import OnnxInitError
 from onnxinit.storage.side_files import MAX_FRACTIONS, entries, is_number_list, read_settings
 from onnxinit.storage.text import UTF16_MARKS
 
@@ -31,6 +32,11 @@ _NAME_TABLE = re.compile(
     r".*(2idx?|_to_idx?|_id_map)|phoneme_map|.*(label|class|speaker|categor|vocab).*", re.IGNORECASE
 )
 _LABEL_TABLE = re.compile(r"(id2|idx2|id_to_|idx_to_).*")
+_CLASS_KEYS = (
+    r"(id|idx)(2|_to_)(label|class)|(label|class)(2|_to_)idx?|(num_)?(labels|classes)|(label|class)_(names|list)"
+)
+_CLASSES = re.compile(_CLASS_KEYS)
+_CLASSES_IN_TEXT = re.compile(rf"^\s*({_CLASS_KEYS}|names|nc):", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,30 @@ class Cleaner:
         cleaned = {inner: self._anonymous(value, inner, folder) for inner, value in table.items()}
         kept = (inner for inner in table if cleaned[inner] is not None or table[inner] is None)
         return {inner: cleaned[inner] for inner in kept if not self._is_path(inner, "")}
+
+
+def with_classes(settings: Any, count: int | None, name: str) -> Any:
+    """Replace each table of another number of classes with one of plain names."""
+    if count is None:
+        return settings
+    if isinstance(settings, str):
+        if _CLASSES_IN_TEXT.search(settings):
+            raise OnnxInitError(f"--classes cannot rewrite the classes in {name!r}. Move that file out of the folder.")
+        return settings
+    names = [f"class{number}" for number in range(count)]
+    for _, table in entries(settings):
+        for key, value in table.items() if isinstance(table, dict) else ():
+            if not _CLASSES.fullmatch(key):
+                continue
+            if type(value) is int:
+                table[key] = count
+            elif isinstance(value, list) and len(value) != count:
+                table[key] = names
+            elif isinstance(value, dict) and len(value) != count:
+                by_number = {str(number): each for number, each in enumerate(names)}
+                by_name = {each: number for number, each in enumerate(names)}
+                table[key] = by_number if _LABEL_TABLE.fullmatch(key) else by_name
+    return settings
 
 
 def _read_text(path: Path) -> str:

@@ -8,6 +8,7 @@ import json
 import math
 import zipfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxinit.errors import OnnxInitError
-from onnxinit.storage.payloads import FileRange, InMemory, Payload
+from onnxinit.storage.payloads import FileRange, InMemory, Payload, whole
 from onnxinit.storage.tensors import bits_of
 from onnxinit.storage.write import Placement, Progress, stream
 
@@ -32,6 +33,12 @@ _TYPES = {
     "F64": TensorProto.DOUBLE, "F8_E4M3": TensorProto.FLOAT8E4M3FN, "F8_E5M2": TensorProto.FLOAT8E5M2,
 }  # fmt: skip
 _NAMES: dict[int, str] = {number: name for name, number in _TYPES.items()}
+# These are read too. We save them as bytes, which older readers of the format can open.
+_NEWER_TYPES = {
+    "F8_E4M3FNUZ": TensorProto.FLOAT8E4M3FNUZ, "F8_E5M2FNUZ": TensorProto.FLOAT8E5M2FNUZ,
+    "F8_E8M0": TensorProto.FLOAT8E8M0, "F6_E2M3": TensorProto.FLOAT6E2M3, "F6_E3M2": TensorProto.FLOAT6E3M2,
+    "F4": TensorProto.FLOAT4E2M1, "C64": TensorProto.COMPLEX64,
+}  # fmt: skip
 
 
 class Weight(NamedTuple):
@@ -47,6 +54,11 @@ class Weight(NamedTuple):
         tensor = numpy_helper.from_array(_native(values))
         is_text = tensor.data_type == TensorProto.STRING
         return cls(tensor.data_type, values.shape, InMemory(tensor.SerializeToString() if is_text else tensor.raw_data))
+
+    def read(self) -> NDArray[Any]:
+        return numpy_helper.to_array(
+            TensorProto(data_type=self.data_type, dims=self.shape, raw_data=whole(self.payload))
+        )
 
 
 def save_safetensors(weights: Mapping[str, Weight], path: Path, progress: Progress | None = None) -> None:
@@ -77,12 +89,13 @@ def read_safetensors(path: Path) -> dict[str, Weight]:
         length = int.from_bytes(file.read(LENGTH_BYTES), "little")
         text = file.read(length) if length <= min(size, MAX_HEADER_BYTES) else b""
     weights = {}
+    types = _TYPES | _NEWER_TYPES
     try:
         header = json.loads(text)
         metadata = header.pop(METADATA, None) or {}
         as_bytes, random = json.loads(metadata.get(AS_BYTES, "{}")), set(json.loads(metadata.get(RANDOM, "[]")))
         for name, entry in header.items():
-            data_type, shape = as_bytes.get(name) or (_TYPES[entry["dtype"]], entry["shape"])
+            data_type, shape = as_bytes.get(name) or (types[entry["dtype"]], entry["shape"])
             start, end = (LENGTH_BYTES + length + offset for offset in entry["data_offsets"])
             is_sized = (
                 data_type == TensorProto.STRING or end - start == (math.prod(shape) * bits_of(data_type) + 7) // 8
@@ -109,36 +122,41 @@ def read_shard_index(path: Path) -> dict[Path, list[str]]:
 class _Member:
     """An array in an .npz file, which may be compressed and so is read in one piece."""
 
-    def __init__(self, path: Path, name: str, nbytes: int) -> None:
-        self.path, self.name, self.nbytes, self.chunk_bytes = path, name, nbytes, max(nbytes, 1)
+    def __init__(self, archive: zipfile.ZipFile, member: str, nbytes: int) -> None:
+        """The members share one open archive, since opening it reads the list of them all."""
+        self.archive = archive
+        self.member = member
+        self.nbytes = nbytes
+        self.chunk_bytes = max(nbytes, 1)
 
     def chunk(self, index: int) -> memoryview:
         try:
-            with np.load(self.path) as arrays:
-                return _native(arrays[self.name]).reshape(-1).view(np.uint8).data
+            with self.archive.open(self.member) as file:
+                return _native(np.lib.format.read_array(file)).reshape(-1).view(np.uint8).data
         except Exception as error:  # A damaged file fails in NumPy, zipfile or zlib, each in its own way.
-            raise _no_arrays(self.path) from error
+            raise _no_arrays(self.archive.filename) from error
 
 
-def read_npz(path: Path) -> dict[str, Weight]:
+def read_npz(path: Path, open_files: ExitStack) -> dict[str, Weight]:
     weights = {}
     try:
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.namelist():
-                with archive.open(member) as file:
-                    is_first = np.lib.format.read_magic(file) == (1, 0)
-                    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-                    shape, _, dtype = read(file)
-                if dtype.kind not in "biuf":  # Objects would have to be unpickled.
-                    raise ValueError(member)
-                name, data_type = member.removesuffix(".npy"), helper.np_dtype_to_tensor_dtype(dtype.newbyteorder("="))
-                weights[name] = Weight(data_type, shape, _Member(path, name, math.prod(shape) * dtype.itemsize))
+        archive = open_files.enter_context(zipfile.ZipFile(path))
+        for member in archive.namelist():
+            with archive.open(member) as file:
+                is_first = np.lib.format.read_magic(file) == (1, 0)
+                read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+                shape, _, dtype = read(file)
+            if dtype.kind not in "biuf":  # Objects would have to be unpickled.
+                raise ValueError(member)
+            data_type = helper.np_dtype_to_tensor_dtype(dtype.newbyteorder("="))
+            payload = _Member(archive, member, math.prod(shape) * dtype.itemsize)
+            weights[member.removesuffix(".npy")] = Weight(data_type, shape, payload)
     except (ValueError, zipfile.BadZipFile) as error:
         raise _no_arrays(path) from error
     return weights
 
 
-def _no_arrays(path: Path) -> OnnxInitError:
+def _no_arrays(path: object) -> OnnxInitError:
     return OnnxInitError(f"'{path}' is damaged, or holds more than arrays of numbers. Save it with numpy.savez.")
 
 

@@ -158,7 +158,7 @@ class Analysis:
             else:
                 key = _outcome(verdict, use, constant is not None, groups)
             groups.setdefault(key, Finding(stored, verdict, [])).uses.append(use)
-        return _separate(list(groups.values()))
+        return separate(list(groups.values()))
 
     def _owners(self, use: Use) -> list[Quantized]:
         return self.quantization.of_edge.get((use.end.node, use.end.slot), []) if use.end.node else []
@@ -223,7 +223,7 @@ def _outcome(verdict: Verdict, use: Use, constant: bool, groups: dict[object, Fi
     return NEUTRAL.get(verdict.role, verdict.role)
 
 
-def _separate(groups: list[Finding]) -> list[Finding]:
+def separate(groups: list[Finding]) -> list[Finding]:
     """The first group keeps the tensor. Each other gets a copy, or joins the first if it cannot be given one."""
     if len(groups) == 1:
         return groups

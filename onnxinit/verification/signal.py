@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -22,12 +23,32 @@ from onnxinit.verification.overflow import OverflowCheck
 # Layers are built for an RMS near 1. The squares of these limits are near the ends of float16's range.
 EXPLODED_RMS = 1e2
 VANISHED_RMS = 1e-3
+# Pooling spreads a gradient over many values, so a sound one is often far under 1. Under this, Adam's epsilon of 1e-8
+# takes over, once a loss has averaged over its batch.
+VANISHED_GRADIENT = 1e-6
+EXPLODED_GRADIENT = 1e3
+
+
+def layer_outputs(context: Context) -> dict[Node, Value]:
+    return {node: value for node in context.graph.nodes if (value := context.quantization.layer_output(node))}
+
+
+def with_gradients(signal: Signal, sizes: list[float | None]) -> Signal:
+    """A gradient of exactly zero lies behind a layer that starts at zero, and comes with that layer's first step."""
+    layers = [replace(layer, gradient=size) for layer, size in zip(signal.layers, sizes, strict=True)]
+    backwards = [(layer.name, layer.gradient) for layer in reversed(layers) if layer.gradient is not None]
+    return replace(
+        signal,
+        layers=tuple(layers),
+        gradient_explodes_at=next((name for name, size in backwards if not size <= EXPLODED_GRADIENT), None),
+        gradient_vanishes_at=next((name for name, size in backwards if 0 < size < VANISHED_GRADIENT), None),
+    )
 
 
 def measure_signal(
     context: Context, maker: InputMaker, guesses: Iterable[Guess], device: Device, count_dead: bool = True
 ) -> Signal:
-    outputs = {node: value for node in context.graph.nodes if (value := context.quantization.layer_output(node))}
+    outputs = layer_outputs(context)
     units = _countable_units(context, outputs) if count_dead else {}
     overflow = OverflowCheck(context, maker)
     taps = [Tap(value, _report_size) for value in outputs.values()]

@@ -79,6 +79,7 @@ def strip(result: results.StripResult, verbose: bool) -> Blocks:
 def refit(result: results.RefitResult, verbose: bool) -> Blocks:
     cast = f", {len(result.cast):,} of them cast" if result.cast else ""
     yield Line("Refitted", counted(len(result.given), "tensor") + cast)
+    yield from listed("Redone", result.redone, verbose)
     yield from listed("Tied", [f"{name}, filled from its other copy" for name in result.tied], verbose)
     yield Line("Not given", counted(len(result.not_given), "learned tensor"))
     yield from listed("", result.not_given, verbose)

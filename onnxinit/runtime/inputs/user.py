@@ -1,12 +1,13 @@
 """The inputs and input shapes that the user gave for one run, checked against the model."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from onnxinit.errors import OnnxInitError, some
+from onnxinit.errors import OnnxInitError, some, wrong_type
 from onnxinit.graph.nodes import Graph, Value
 from onnxinit.graph.shapes import dtype, fits, shape_of
 from onnxinit.graph.stored import Array
@@ -28,12 +29,19 @@ def check_inputs(graph: Graph, arrays: Mapping[str, Array], input_shapes: InputS
     for name, array in arrays.items():
         graph_input = find_input(graph, name)
         values[graph_input.name] = _conform(array, graph_input)
-    shapes = {find_input(graph, name).name: tuple(sizes) for name, sizes in input_shapes.items()}
+    shapes = {find_input(graph, name).name: _sizes(sizes) for name, sizes in input_shapes.items()}
     for name, shape in shapes.items():
         _require_shape(find_input(graph, name), shape)
         if name in values and values[name].size == np.prod(shape):
             values[name] = values[name].reshape(shape)
     return UserInputs(values, shapes)
+
+
+def _sizes(given: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, given))
+    except TypeError:
+        raise wrong_type("input_shapes", given, "integers for each name, such as {'x': (1, 3, 8, 8)}") from None
 
 
 def find_input(graph: Graph, name: str) -> Value:

@@ -54,13 +54,14 @@ def observe(
     guesses: Iterable[Guess] | None = None,
     device: Device = CPU,
     exact: bool = False,
+    needs_outputs: bool = False,
 ) -> Observation:
     """Observe the model on the first of the guessed inputs that it runs on, or raise CannotRunError.
 
     The copy computes in float32, so every tap on an activation sees that type, in half-precision and quantized models
-    too. With `exact`, it keeps the model's types.
+    too. With `exact`, it keeps the model's types. With no taps it runs only if the caller `needs_outputs`.
     """
-    return observe_runs(context, taps, maker, guesses, device, exact, runs=1)[0]
+    return observe_runs(context, taps, maker, guesses, device, exact, needs_outputs=needs_outputs)[0]
 
 
 def observe_runs(
@@ -71,10 +72,11 @@ def observe_runs(
     device: Device = CPU,
     exact: bool = False,
     runs: int = 1,
+    needs_outputs: bool = False,
 ) -> list[Observation]:
     """The same for several runs, each on the next guess that works. There may be fewer, but there is one."""
     probe = _Probe(context, taps, exact)
-    if not probe.has_reports:
+    if not probe.has_reports and not needs_outputs:
         return [Observation()]
     observations: list[Observation] = []
     errors: list[CannotRunError] = []
