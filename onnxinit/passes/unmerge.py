@@ -60,8 +60,8 @@ def _alias(use: Use) -> Node | None:
 def _by_layer(finding: Finding, reused: Container[Stored | None]) -> list[Finding]:
     """Group the uses. The first group keeps the tensor.
 
-    A block that runs several times shares its weights too, and so keeps one tensor. So does a function that reads its
-    parameter in two different ways, as `x + sin(a * x) ** 2 / a` does.
+    A block that runs several times shares its weights too, and so keeps one tensor. So does one module that reads its
+    parameter twice, as `x + sin(a * x) ** 2 / a` does. In a file with no modules, its reads must differ in kind.
     """
     groups: dict[Hashable, Finding] = {}
     seen: Counter[Hashable] = Counter()
@@ -73,7 +73,7 @@ def _by_layer(finding: Finding, reused: Container[Stored | None]) -> list[Findin
             way = (weight, node.op, slot, *(each.op for each in use.between))
             seen[way] += 1
             place = use.role if node.facts.kind is Kind.POINTWISE else (node.op, slot)
-            key = (weight, place, 1 if weight in reused else seen[way])
+            key = (weight, place, None if weight in reused else module_path(node) or seen[way])
         groups.setdefault(key, Finding(finding.stored, finding.verdict, [])).uses.append(use)
 
     def rank(group: Finding) -> tuple[bool, bool]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,9 @@ from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value, readers
 from onnxinit.graph.stored import Array, Stored
+from onnxinit.ops.facts import Trait
 from onnxinit.runtime.inputs.maker import Guess, InputMaker
+from onnxinit.runtime.outputs import not_finite
 from onnxinit.runtime.probe.graph import Tap
 from onnxinit.runtime.probe.observe import Observation, observe
 from onnxinit.runtime.seeds import is_random
@@ -40,14 +43,20 @@ def check_against_runtime(
 def compare_with_runtime(
     converted: Converted, tensors: Sequence[Tensor], maker: InputMaker, guesses: Iterable[Guess]
 ) -> tuple[Observation, Trace]:
-    """Run both on the same inputs, and with the same values of the graph's own random operators."""
+    """Run both on the same inputs. Random values, and the order of ranked ones, are taken from ONNX Runtime."""
     context = converted.context
-    random = [node.output for node in context.graph.main.nodes if node.output and is_random(node.proto)]
+    nodes = context.graph.main.nodes
+    taken = [value for node in nodes if is_random(node.proto) for value in node.outputs if value]
+    taken += [value for node in nodes if node.has(Trait.RANKS) for value in node.outputs[1:] if value]
     try:
-        expected = _fetch(context, random, maker, guesses)
+        expected = _fetch(context, taken, maker, guesses)
+        if not_finite(expected.outputs, context):
+            expected = _fetch(context, taken, maker, [expected.guess._replace(cautious=True)])
     except CannotRunError as error:
         raise CannotRunError(f"ONNX Runtime has to run the model as a check, which fails: {error}.") from error
-    trace = converted.trace(expected.inputs, tensors, ON_CPU, _arrays(expected, random))
+    if names := not_finite(expected.outputs, context):
+        raise OnnxInitError(f"Output {some(names)} is not finite, so it has no gradient. See `onnxinit signal`.")
+    trace = converted.trace(expected.inputs, tensors, ON_CPU, _arrays(expected, taken))
     outputs = dict(zip(expected.outputs, map(_to_numpy, trace.outputs), strict=True))
     change = largest_change(outputs, expected.outputs, context.output_terms)
     if not change <= MAX_CHANGE:
@@ -75,7 +84,8 @@ def _difference_error(context: Context, trace: Trace, maker: InputMaker, guess: 
     computed = [value for value, tensor in trace.values.items() if isinstance(tensor, Tensor)]
     where = ""
     for value, array in _arrays(_fetch(context, computed, maker, [guess]), computed).items():
-        if value.producer and not largest_change({"": _to_numpy(trace.values[value])}, {"": array}, {}) <= MAX_CHANGE:
+        ours, theirs = ({"": np.nan_to_num(each)} for each in (_to_numpy(trace.values[value]), array))
+        if value.producer and not largest_change(ours, theirs, {}) <= MAX_CHANGE:
             where = f", first in {described(value.producer)}"
             break
     return OnnxInitError(f"onnx2fx's outputs are {change:.2g} away from ONNX Runtime's{where}. {NEXT_STEP}.")

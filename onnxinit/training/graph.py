@@ -91,6 +91,11 @@ class TorchGraph(Float32Graph):
             proto.attribute.append(helper.make_attribute("is_frozen", 1))
         return proto
 
+    def copy(self, node: Node, into: GraphProto, inputs: list[str], outputs: list[str]) -> NodeProto:
+        proto = super().copy(node, into, inputs, outputs)
+        proto.name = node.name  # for errors
+        return proto
+
     def convert_output(self, node: Node) -> None:
         super().convert_output(node)
         if node in self._trailing and node.output and (given := node.input(0)):

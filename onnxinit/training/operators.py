@@ -80,8 +80,8 @@ def _prelu(mode: Mode, x: Tensor, slope: Tensor) -> Tensor:
 
 def _clip(mode: Mode, x: Tensor, low: Any = None, high: Any = None, **bounds: float) -> Tensor:
     low, high = bounds.get("min", low), bounds.get("max", high)
-    if isinstance(low, float) and isinstance(high, float) and low <= high:
-        return functional.hardtanh(x, low, high)
+    if isinstance(low, float) and isinstance(high, float) and (low, high) == (0, 6):
+        return functional.relu6(x)  # It is faster. Elsewhere a parameter that starts on a bound needs its gradient.
     x = x if low is None else x.clamp(min=low)
     return x if high is None else x.clamp(max=high)
 
@@ -130,6 +130,16 @@ def _has_stored_shape(node: Node) -> bool:
     return bool(x and not x.static and shape and shape.stored and shape.stored.size)
 
 
+def _extreme(
+    function: Callable[..., Tensor], mode: Mode, x: Tensor, given_axes: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    """onnx2fx takes one axis at a time, and miscounts those that are negative."""
+    axes = attributes.get("axes", []) if given_axes is None else given_axes.tolist()
+    if not axes and attributes.get("noop_with_empty_axes"):
+        return x
+    return function(x, axes, bool(attributes.get("keepdims", 1)))
+
+
 def _stepped(function: Callable[[Tensor], Tensor], mode: Mode, x: Tensor) -> Tensor:
     """PyTorch would pass back a gradient of zeros. With none at all, what is cut off can be found."""
     return function(x.detach())
@@ -161,10 +171,13 @@ _MENDED = {
     "LSTM": _recurrent(recurrent.LSTM_GATES),
     "Pow": Mended(_pow, numbers=(1,)),
     "PRelu": Mended(_prelu),
+    "ReduceMax": Mended(partial(_extreme, torch.amax)),
+    "ReduceMin": Mended(partial(_extreme, torch.amin)),
     "Reshape": Mended(_reshape, suits=_has_stored_shape),
     "Round": Mended(partial(_stepped, torch.round)),
     "ScatterND": Mended(_scatter_nd, suits=lambda node: node.attribute("reduction", b"none") in (b"none", b"add")),
     "Sign": Mended(partial(_stepped, torch.sign)),
+    "Split": Mended(lambda mode, x, *_, **__: x, suits=lambda node: len(node.outputs) == 1),
 }
 
 

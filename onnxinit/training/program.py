@@ -26,8 +26,13 @@ class _Builder(GraphBuilder):
     def _convert_nodes(self) -> None:
         """Ours are in order already. onnx2fx would sort them, in a time that grows with the square of their number."""
         for node in self.model.graph.node:
-            handler, domain, _ = self._resolve_handler(node)
-            self._register_outputs(node, handler(self, node), domain)
+            try:
+                handler, domain, _ = self._resolve_handler(node)
+                self._register_outputs(node, handler(self, node), domain)
+            except (onnx2fx.Onnx2FxError, LookupError, ValueError, TypeError, NotImplementedError) as error:
+                cause = first_line(error).partition(". ")[0]
+                message = f"onnx2fx cannot convert the {node.op_type} {node.name!r}: {cause}. {NEXT_STEP}."
+                raise OnnxInitError(message) from error
 
 
 class _Interpreter(torch.fx.Interpreter):
@@ -72,8 +77,8 @@ class Converted:
         self._require_known_operators()
         try:
             self.program = Program(proto)
-        except (onnx2fx.Onnx2FxError, KeyError, ValueError, NotImplementedError) as error:
-            raise OnnxInitError(f"onnx2fx cannot convert the model: {error}. {NEXT_STEP}.") from error
+        except onnx2fx.Onnx2FxError as error:  # It reads the types of all values first.
+            raise OnnxInitError(f"onnx2fx cannot convert the model: {first_line(error)}. Use a float model.") from error
 
     def _require_known_operators(self) -> None:
         graph = self.context.graph
@@ -82,7 +87,7 @@ class Converted:
             names = [(node.facts.domain, node.proto.op_type), ("", node.facts.as_float)]
             is_known = any(onnx2fx.is_supported(name, domain, graph.opsets.get(domain, 1)) for domain, name in names)
             if not is_known and not node.link:
-                unknown.setdefault(node.proto.op_type, node)
+                unknown.setdefault(f"{node.facts.domain}.{node.proto.op_type}".lstrip("."), node)
         if unknown:
             first = next(iter(unknown.values()))
             raise OnnxInitError(f"onnx2fx has no operator {some(unknown)}, as in the node {first.name!r}. {NEXT_STEP}.")

@@ -1,9 +1,9 @@
 """List the learned tensors that get no gradient from fresh values, though they get one from the source's.
 
-Usage: python scripts/training/check_gradients.py MODEL...
+Usage: python scripts/training/check_gradients.py [--OPTION...] MODEL...
 
-Each model takes two steps on made-up inputs, towards random targets. The second one counts, since a layer that starts
-at zero passes nothing back in the first. Needs the `train` extra.
+The options are switches of `reinit`. Each model takes a few steps on made-up inputs, towards random targets. The last
+one counts, since each layer that starts at zero holds the gradient back for a step. Needs the `train` extra.
 """
 
 import sys
@@ -19,6 +19,8 @@ from onnxinit.storage.load import load
 from onnxinit.structure.context import Context
 from onnxinit.training.program import as_input, has_gradient
 
+STEPS = 5
+
 
 def idle_parameters(path):
     """Those whose gradient is missing, zero or not finite."""
@@ -28,12 +30,12 @@ def idle_parameters(path):
         inputs = {name: as_input(value) for name, value in maker.make(guess).items()}
         try:
             net.eval()(**inputs)
-        except (RuntimeError, IndexError, onnxinit.OnnxInitError):
+        except RuntimeError, IndexError, onnxinit.OnnxInitError:
             continue
         break
     optimizer = torch.optim.Adam(net.parameters(), 1e-4)
     torch.manual_seed(0)
-    for _ in range(2):
+    for _ in range(STEPS):
         optimizer.zero_grad()
         outputs = net.logits(**inputs)
         outputs = filter(has_gradient, outputs if isinstance(outputs, tuple) else [outputs])
@@ -44,12 +46,12 @@ def idle_parameters(path):
     }
 
 
-def main(paths, scratch):
+def main(paths, options, scratch):
     converted = 0
     for path in paths:
         try:
             in_source = idle_parameters(path)
-            fresh = idle_parameters(onnxinit.reinit(path, scratch / path.name, verify=False).output)
+            fresh = idle_parameters(onnxinit.reinit(path, scratch / path.name, verify=False, **options).output)
         except onnxinit.OnnxInitError as error:
             print(f"{path.stem}: refused. {error}", flush=True)
             continue
@@ -63,4 +65,5 @@ def main(paths, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main([Path(each) for each in sys.argv[1:]], Path(temporary))
+        switches = {word[2:].replace("-", "_"): True for word in sys.argv[1:] if word.startswith("--")}
+        main([Path(word) for word in sys.argv[1:] if not word.startswith("--")], switches, Path(temporary))
