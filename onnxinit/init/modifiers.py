@@ -10,6 +10,7 @@ from onnxinit.draw.values import Draw
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.nodes import Node, origin
 from onnxinit.init.plan import Plan
+from onnxinit.init.trainable import find_trainable
 from onnxinit.ops.facts import Role, Trait
 from onnxinit.options import DrawOptions
 from onnxinit.structure.residuals import branch_ends
@@ -19,6 +20,7 @@ MAX_VARIANCE_JITTER = 0.4  # a truncated normal of this std stays above -1, so a
 RESCUING_JITTER = 0.01  # Some graphs divide by a value that zero biases make zero. This is enough, and changes little.
 JITTERED = {Role.BIAS, Role.SCALE, Role.VARIANCE, Role.FACTOR}
 _SILENCING = {Role.WEIGHT, Role.SCALE, Role.FACTOR}  # any of which, at zero, silences a branch
+NEAR_ZERO = 0.01  # of its usual size, for a tensor that would never leave zero. The branch adds 0.01% to the variance.
 LSTM_WEIGHT, LSTM_BIAS = 1, 3  # among its inputs
 LSTM_BIAS_PARTS = 8  # the input, output, forget and cell gates, for the input and then for the state
 FORGET_GATE = 2
@@ -28,13 +30,21 @@ FLOAT32_BYTES = 4
 def zero_residuals(plan: Plan, options: DrawOptions) -> None:
     if not options.zero_residual:
         return
+    analysis = plan.selection.analysis
+    statistics = {stored for stored, training in find_trainable(analysis).items() if training.is_statistic}
     silencing: dict[Node, Finding] = {}
-    for finding in plan.selection.analysis.learned:
-        if finding.verdict.role in _SILENCING and len(finding.readers) == 1:
+    for finding in analysis.learned:
+        if finding.verdict.role in _SILENCING and len(finding.readers) == 1 and finding.stored not in statistics:
             silencing.setdefault(finding.readers[0], finding)
-    ends = [silencing[node] for node in branch_ends(plan.context.graph, silencing) if silencing[node] in plan.draws]
-    for finding in ends:
-        plan.pin(finding, Draw(mean=0), "ends a residual branch")
+    ends = [end for end in branch_ends(plan.context.graph, silencing) if silencing[end.node] in plan.draws]
+    for node, is_rectified in ends:
+        finding = silencing[node]
+        draw = plan.draws[finding]
+        if is_rectified:
+            small = replace(draw, mean=draw.mean * NEAR_ZERO, std=draw.std * NEAR_ZERO)
+            plan.pin(finding, small, "ends a residual branch, ahead of a Relu")
+        else:
+            plan.pin(finding, Draw(mean=0), "ends a residual branch")
     plan.notes.append(f"{len(ends)} residual branches start at zero.")
 
 

@@ -50,7 +50,7 @@ class Plan:
     slope: float
     draws: dict[Finding, Draw] = field(default_factory=dict)  # scales and zero points follow from these
     repeated: set[Finding] = field(default_factory=set)  # They repeat an earlier file's draws, and must not change.
-    pinned: set[Finding] = field(default_factory=set)  # They get no jitter.
+    pinned: set[Finding] = field(default_factory=set)  # They get no jitter, and calibration leaves them.
     channel_scales: dict[Finding, ChannelScales] = field(default_factory=dict)
     # For the user alone. No step reads them.
     reasons: dict[Finding, str] = field(default_factory=dict)  # where there is more to say than the verdict does

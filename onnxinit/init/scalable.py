@@ -48,4 +48,6 @@ def _obstacle(plan: Plan, weights: tuple[Finding, ...]) -> str | None:
         return "it shares its weight with an earlier file"
     if any(map(plan.is_zero, weights)):
         return "its weight is zero"
+    if not plan.pinned.isdisjoint(weights):
+        return "its weight starts near zero"
     return None

@@ -1,16 +1,22 @@
 """Find the last scale or weight of each residual branch."""
 
 from collections.abc import Container
+from typing import NamedTuple
 
 from onnxinit.graph import walks
-from onnxinit.graph.nodes import Graph, Node, Value
+from onnxinit.graph.nodes import Graph, Node, Value, readers
 from onnxinit.ops.facts import Trait
 
 
-def branch_ends(graph: Graph, scaling: Container[Node]) -> set[Node]:
+class BranchEnd(NamedTuple):
+    node: Node
+    is_rectified: bool  # on its way to the sum. A Relu passes no gradient back to a value of exactly zero.
+
+
+def branch_ends(graph: Graph, scaling: Container[Node]) -> set[BranchEnd]:
     """Return the last node of each residual branch that is in `scaling`: has a weight or a scale of its own.
 
-    A sum is residual if one operand passes through more layers than the other since they parted.
+    A sum is residual if one operand passes through more layers than the other since they parted, and goes nowhere else.
     """
     depth: dict[Value, int] = {}
     ends = set()
@@ -18,11 +24,11 @@ def branch_ends(graph: Graph, scaling: Container[Node]) -> set[Node]:
         given = walks.activations(node)
         deepest = max((depth.get(value, 0) for value in given), default=0)
         depth.update((value, deepest + walks.has_weight(node)) for value in node.outputs if value)
-        if len(given) == 2 and _is_sum(node):
+        if _is_sum(node) and len(given) == 2:
             shortcut, branch = sorted(given, key=lambda value: depth.get(value, 0))
             for skip, deep in ((shortcut, branch), (branch, shortcut)):  # In `x + a(x) + b(x)`, b is no deeper.
                 is_deeper = depth.get(deep, 0) > depth.get(skip, 0) or _is_sum(walks.maker(skip))
-                end = _last_scaling_node(deep, scaling) if is_deeper else None
+                end = _last_scaling_node(deep, scaling) if is_deeper and len(readers(deep)) == 1 else None
                 if end and _descends(deep, _shortcut_values(skip), depth):
                     ends.add(end)
                     break
@@ -30,16 +36,19 @@ def branch_ends(graph: Graph, scaling: Container[Node]) -> set[Node]:
 
 
 def _is_sum(node: Node | None) -> bool:
-    return node is not None and node.has(Trait.ADDS)
+    """Of activations, which a layer's bias is not."""
+    return node is not None and node.has(Trait.ADDS) and len(walks.activations(node)) > 1
 
 
-def _last_scaling_node(value: Value, scaling: Container[Node]) -> Node | None:
+def _last_scaling_node(value: Value, scaling: Container[Node]) -> BranchEnd | None:
+    is_rectified = False
     for earlier in walks.walk([value], _zero_comes_from, max_items=walks.MAX_SEARCHED):
         node = earlier.producer
         if not node or node.has(Trait.RESAMPLES):  # That is a feature pyramid's sum.
             return None
         if node in scaling:
-            return node
+            return BranchEnd(node, is_rectified)
+        is_rectified |= node.has(Trait.RECTIFIES)
     return None
 
 

@@ -84,7 +84,7 @@ def _difference_error(context: Context, trace: Trace, maker: InputMaker, guess: 
     computed = [value for value, tensor in trace.values.items() if isinstance(tensor, Tensor)]
     where = ""
     for value, array in _arrays(_fetch(context, computed, maker, [guess]), computed).items():
-        ours, theirs = ({"": np.nan_to_num(each)} for each in (_to_numpy(trace.values[value]), array))
+        ours, theirs = ({"": np.asarray(np.nan_to_num(each))} for each in (_to_numpy(trace.values[value]), array))
         if value.producer and not largest_change(ours, theirs, {}) <= MAX_CHANGE:
             where = f", first in {described(value.producer)}"
             break

@@ -22,6 +22,10 @@ from onnxinit.training.program import as_input, has_gradient
 STEPS = 5
 
 
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
 def idle_parameters(path):
     """Those whose gradient is missing, zero or not finite."""
     net = onnxinit.to_torch(path)
@@ -29,16 +33,16 @@ def idle_parameters(path):
     for guess in maker.guesses(batch=4):
         inputs = {name: as_input(value) for name, value in maker.make(guess).items()}
         try:
-            net.eval()(**inputs)
+            outputs = as_tuple(net.eval()(**inputs))
         except RuntimeError, IndexError, onnxinit.OnnxInitError:
             continue
-        break
+        if all(each.isfinite().all() for each in outputs):
+            break
     optimizer = torch.optim.Adam(net.parameters(), 1e-4)
     torch.manual_seed(0)
     for _ in range(STEPS):
         optimizer.zero_grad()
-        outputs = net.logits(**inputs)
-        outputs = filter(has_gradient, outputs if isinstance(outputs, tuple) else [outputs])
+        outputs = filter(has_gradient, as_tuple(net.logits(**inputs)))
         sum((each * torch.randn_like(each)).sum() for each in outputs).backward()
         optimizer.step()
     return {
