@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import Field, asdict, dataclass, field, fields
 from numbers import Integral, Real
 from types import NoneType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
 
 from onnxinit.draw.rules import DEFAULT_SLOPE, SCHEMES, FactorType, FanRule, RndType, Rule, Scheme, resolve
 from onnxinit.errors import OnnxInitError, wrong_type
@@ -107,7 +107,7 @@ def _check_timeout(seconds: float) -> float:
 
 
 def _of_right_type(field: Field[Any], value: Any) -> Any:
-    """NumPy's numbers become Python's, and patterns a tuple. Inputs and the words of a rule are checked where read."""
+    """NumPy's numbers become Python's, and patterns a tuple. Inputs are checked where they are read."""
     kinds = set(get_args(field.type)) or {field.type}
     if value is None and (NoneType in kinds or field.default is None):
         return None
@@ -120,7 +120,7 @@ def _of_right_type(field: Field[Any], value: Any) -> Any:
         wanted, conformed = "a number", float(value) if isinstance(value, Real) else None
     elif Iterable[str] in kinds:
         wanted, conformed = "a string or several", _as_patterns(value)
-    elif str in kinds:
+    elif str in kinds or any(isinstance(kind, str) or get_origin(kind) is Literal for kind in kinds):
         wanted, conformed = "a string", value if isinstance(value, str) else None
     else:
         return value

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
-from onnxinit.errors import OnnxInitError, some
+from onnxinit.errors import OnnxInitError, some, wrong_type
 from onnxinit.storage import side_files
 from onnxinit.storage.load import load
 from onnxinit.storage.model import Model
@@ -26,7 +26,10 @@ class Folder:
 
     @classmethod
     def of(cls, given: Models, output: Path | None = None) -> Folder:
-        listed = [Path(given)] if isinstance(given, str | os.PathLike) else [Path(each) for each in given]
+        try:
+            listed = [Path(given)] if isinstance(given, str | os.PathLike) else [Path(each) for each in given]
+        except TypeError:
+            raise wrong_type("models", given, "the path of a folder, or those of several files") from None
         is_whole = len(listed) == 1 and listed[0].is_dir()
         if is_whole:
             root, found = listed[0], list(walk(listed[0], enters_hidden=False, skipped=output))

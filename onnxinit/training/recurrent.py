@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from onnxinit.errors import OnnxInitError
 from onnxinit.graph.nodes import Node
 from onnxinit.training.mode import Mode
 
@@ -45,7 +46,7 @@ def run(
     zeros = x.new_zeros(directions, x.shape[BATCH_AXIS], size)
     first = [zeros if state is None else state for state in (*states, None, None)[: 2 if gates == LSTM_GATES else 1]]
     if lengths is not None and (lengths != len(x)).any():
-        raise NotImplementedError("its sequences have different lengths")
+        raise OnnxInitError("A recurrent layer gets sequences of different lengths, which is not converted. Pad them.")
 
     def kernel(steps: Tensor, *hidden: Tensor) -> tuple[Tensor, ...]:
         settings = (parameters, b is not None, 1, 0.0, torch.is_grad_enabled(), directions == 2, False)

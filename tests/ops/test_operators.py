@@ -17,7 +17,8 @@ from onnxinit.ops.table import OPERATORS
 LATEST = sorted(runtime.get_all_operator_schema(), key=lambda schema: schema.since_version)
 SCHEMAS = {(schema.domain, schema.name): schema for schema in (*LATEST, *onnx.defs.get_all_schemas())}
 NAMES = {name for _, name in (*SCHEMAS, *OPERATORS)}
-MAKERS = {"op", "pointwise", "reduce", "per_channel", "make_node"}  # the calls that make a node from an operator's name
+# The calls that make a node from an operator's name
+MAKERS = {"op", "pointwise", "reduce", "per_channel", "make_node", "_new"}
 
 
 @pytest.mark.parametrize("key", [key for key in OPERATORS if key[0] not in vendors.ROWS], ids=".".join)
@@ -55,10 +56,8 @@ def choices(expression):
 def test_operator_names_stand_only_in_the_table_and_where_a_node_is_made():
     found = []
     for path in (ROOT / "onnxinit").rglob("*.py"):
-        if path.relative_to(ROOT).parts[1] not in (
-            "ops",
-            "cli",
-        ):  # The command line's are words for people, such as "Relu".
+        # The command line's are words for people, such as "Relu". The operators for PyTorch are a table too.
+        if path.relative_to(ROOT).parts[1] not in ("ops", "cli") and not path.match("training/operators.py"):
             tree = ast.parse(path.read_text(encoding="utf-8"))
             allowed = set(made_here(tree))
             for node in (node for node in ast.walk(tree) if isinstance(node, ast.Constant) and node not in allowed):

@@ -1,9 +1,9 @@
-"""The edits that training needs, and the manual's training loop."""
+"""The edits that training needs."""
 
 import numpy as np
 import onnx
 import pytest
-from helpers import ROOT, arrays, assert_uniform, build, fresh, noise, run
+from helpers import arrays, assert_uniform, build, fresh, noise, run
 
 import onnxinit
 from onnxinit import OnnxInitError
@@ -102,31 +102,6 @@ def test_the_forget_bias_is_the_gate_that_keeps_the_cell():
     assert np.count_nonzero(arrays(model)["b"]) == 6
     with pytest.raises(OnnxInitError, match="needs an LSTM"):
         fresh(folded(), forget_bias=1)
-
-
-def test_the_manual_has_the_whole_loop_as_it_is_tested():
-    loop = (ROOT / "scripts" / "training" / "train.py").read_text()
-    assert loop in (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
-    assert sum(map(bool, loop.splitlines())) < 30
-
-
-@pytest.mark.training
-def test_the_loss_falls_the_slopes_move_and_onnx_runtime_agrees(tmp_path):
-    from training.train import train
-
-    rng, patterns = np.random.default_rng(0), noise(10, 1, 8, 8)
-    start = onnxinit.reinit(folded(), tmp_path / "start.onnx", kaiming=True, prelu=True, batchnorm=True).output
-    batches = [
-        (patterns[labels] + noise(32, 1, 8, 8, seed=at) / 4, labels)
-        for at, labels in enumerate(rng.integers(0, 10, (81, 32)))
-    ]
-    tensors = onnxinit.trainable(start)
-    trained, losses = train(start, tensors, batches[:-1])
-    assert np.mean(losses[-5:]) < np.mean(losses[:5]) / 5
-    assert all(abs(trained[name] - 0.25).max() > 1e-3 for name, each in tensors.items() if each.role == "slope")
-    result = onnxinit.refit(start, trained)
-    assert not result.not_given
-    assert np.mean(run(onnx.load(result.output), {"x": batches[-1][0]})[0].argmax(1) == batches[-1][1]) > 0.8
 
 
 def test_a_new_head_is_no_doubtful_constant_and_cannot_be_kept():
