@@ -34,9 +34,14 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "(?:console|python)")], ids=lambda page: page.name
-)
+def marked(case, code):
+    return pytest.param(case, marks=[pytest.mark.training] if "to_torch" in code or "--backward" in code else [])
+
+
+EXAMPLES = {page: "".join(blocks(page, "(?:console|python)")) for page in PAGES}
+
+
+@pytest.mark.parametrize("page", [marked(*each) for each in EXAMPLES.items() if each[1]], ids=lambda page: page.name)
 def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "models", tmp_path / "models")
     monkeypatch.chdir(tmp_path)
@@ -64,7 +69,9 @@ def test_every_public_name_and_argument_is_documented():
         assert all(f"`{word}" in text for word in (name, *arguments)), name
 
 
-@pytest.mark.parametrize("name", [name for name in onnxinit.__all__ if not typing.get_origin(getattr(onnxinit, name))])
+@pytest.mark.parametrize(
+    "name", [marked(name, name) for name in onnxinit.__all__ if not typing.get_origin(getattr(onnxinit, name))]
+)
 def test_every_public_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "trained").mkdir()

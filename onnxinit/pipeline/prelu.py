@@ -60,7 +60,7 @@ def relu_to_prelu(
 
     Example: `onnxinit.relu_to_prelu("model.onnx").slope == 0`
     """
-    options = Options.of(locals())
+    options = Options.of(locals() | {"slope": DEFAULT_SLOPE if slope is None else slope})
 
     # Load.
     job = Member.alone(model, options).load(verifying_device(options))

@@ -4,7 +4,7 @@ Such a graph has that number in its shapes and its constants, where nothing tell
 a whole batch, which a test shows. Any other stays as it is, and `torch.vmap` maps it over groups of that many samples.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     size: int
     group: int  # the samples that the file takes
     axes: tuple[int | None, ...]  # of each input. None for one that all samples share.
+    recurrent_outputs: Container[int] = ()  # the positions of those that a recurrent layer makes
 
     @property
     def groups(self) -> int:
@@ -94,7 +95,8 @@ def run_in_groups(function: Function, mode: Mode, batch: Batch, given: Sequence[
     grouped = [tensor if axis is None else _split(tensor, axis, batch) for tensor, axis in axes]
     mapped = torch.vmap(run_group, in_dims=(0, *batch.axes), randomness="different")
     try:
-        return [_join(output, batch) for output in mapped(torch.empty(batch.groups), *grouped)]
+        outputs = enumerate(mapped(torch.empty(batch.groups), *grouped))
+        return [_join(output, batch, position in batch.recurrent_outputs) for position, output in outputs]
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -128,10 +130,12 @@ def _split(tensor: Tensor, axis: int, batch: Batch) -> Tensor:
     return torch.unflatten(tensor, axis, (batch.groups, batch.group))
 
 
-def _join(groups: Tensor, batch: Batch) -> Tensor:
+def _join(groups: Tensor, batch: Batch, is_recurrent: bool) -> Tensor:
     """An output has its batch where an input has, or else on the first axis of that size, or else on a new one."""
     shape = groups.shape[1:]
     candidates = [*(axis for axis in batch.axes if axis is not None), *range(len(shape))]
+    if is_recurrent and len(shape) >= SEQUENCE_RANK:  # Its axis of directions may have the size 1 too.
+        candidates.insert(0, len(shape) - 2)
     axis = next((axis for axis in candidates if axis < len(shape) and shape[axis] == batch.group), None)
     if axis is not None:
         return groups.movedim(0, axis).flatten(axis, axis + 1).narrow(axis, 0, batch.size)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from onnxinit.errors import OnnxInitError
+from onnxinit.graph import walks
 from onnxinit.graph.nodes import Value
 from onnxinit.graph.shapes import Shape, shape_of
 from onnxinit.graph.stored import Stored
@@ -68,7 +69,9 @@ def build_module(selection: Selection, maker: InputMaker) -> OnnxModule:
     is_fixed = all(shape and shape[0] for shape in input_shapes.values())
     gains = {stored for stored in parameters if trainable[stored].role not in ZEROS}
     stretches = is_fixed and _can_stretch(converted, tensors, gains, maker, run.guess)
-    module.wiring = Wiring(converted.program, input_shapes, slots, decayed, stretches)
+    makers = enumerate(map(walks.maker, analysis.graph.main.outputs))
+    recurrent = {position for position, node in makers if node and node.facts.layout == "rows"}
+    module.wiring = Wiring(converted.program, input_shapes, slots, decayed, recurrent, stretches)
     return module
 
 

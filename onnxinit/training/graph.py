@@ -14,7 +14,7 @@ from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Kind, Role, Trait
 from onnxinit.runtime.probe.float32 import Float32Graph
 from onnxinit.structure.context import Context
-from onnxinit.training.operators import DOMAIN, find_mended
+from onnxinit.training.operators import DOMAIN, Mended, find_mended
 
 MODE = "onnxinit:mode"
 
@@ -75,16 +75,17 @@ class TorchGraph(Float32Graph):
         is_on_cpu = value in self._settings or _is_made_on_cpu(value)
         return self._new("OnDevice", MODE, self.name_of(value), domain=DOMAIN) if is_on_cpu else self.name_of(value)
 
+    def read_input(self, node: Node, slot: int, value: Value) -> str:
+        mended = self._mended(node)
+        if mended and slot in mended.numbers and (number := self._fixed_number(value)) is not None:
+            return self._new("Number", domain=DOMAIN, value=number)
+        if node.facts.role(slot) in (Role.SETTING, Role.SHAPE) or self._makes_setting(node):
+            return self._slot(value.stored, is_setting=True) if value.stored else self.name_of(value)
+        return self.read(value)
+
     def write(self, node: Node, inputs: list[str], outputs: list[str]) -> NodeProto:
-        for slot, value in enumerate(node.inputs):
-            if value and (node.facts.role(slot) in (Role.SETTING, Role.SHAPE) or self._makes_setting(node)):
-                inputs[slot] = self._slot(value.stored, is_setting=True) if value.stored else self.name_of(value)
-        mended = find_mended(node)
-        if not mended or (node.output and self._is_dequantized(node.output)):
+        if not self._mended(node):
             return super().write(node, inputs, outputs)
-        for slot in mended.numbers:
-            if (number := self._fixed_number(node.input(slot))) is not None:
-                inputs[slot] = self._new("Number", domain=DOMAIN, value=number)
         proto = super().write(node, [MODE, *inputs], outputs)
         proto.domain = DOMAIN
         if any(origin(node.input(slot)) in self._frozen for slot in node.facts.statistics):
@@ -102,6 +103,9 @@ class TorchGraph(Float32Graph):
             choices = (self.read(given), self.read(node.output))
             self.renamed[node.output] = self._new("LogitsOrScores", MODE, *choices, domain=DOMAIN)
 
+    def _mended(self, node: Node) -> Mended | None:
+        return None if node.output and self._is_dequantized(node.output) else find_mended(node)
+
     def _new(self, op_type: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
         name = self.builder.new_name()
         self.builder.graph.node.append(helper.make_node(op_type, inputs, [name], None, None, domain, **attributes))
@@ -113,8 +117,8 @@ class TorchGraph(Float32Graph):
             self.slots[slot] = self.builder.new_name()
         return self.slots[slot]
 
-    def _fixed_number(self, value: Value | None) -> float | None:
-        stored = value and value.stored
+    def _fixed_number(self, value: Value) -> float | None:
+        stored = value.stored
         if not stored or stored.shape or stored in self._learned:
             return None
         number: float = stored.read().astype(float if stored.is_float else int).item()

@@ -28,6 +28,7 @@ class Wiring(NamedTuple):
     input_shapes: Mapping[str, Shape | None]
     slots: Sequence[Source | Tensor]  # A setting is the tensor itself, and stays on the CPU.
     decayed: Container[str]  # the paths of the weights and embeddings
+    recurrent_outputs: Container[int]
     can_stretch: bool  # The graph runs on a whole batch, though the file fixes its size.
 
 
@@ -51,6 +52,7 @@ class OnnxModule(nn.Module):
         elif self.wiring.can_stretch and set(batch.axes) == {0}:
             outputs = function(mode._replace(stretch=Fraction(batch.size, batch.group)), *given)
         else:
+            batch = batch._replace(recurrent_outputs=self.wiring.recurrent_outputs)
             if batch.group > 1 and not self._has_separate_samples:
                 require_separate_samples(function, Mode(mode.device), batch, given)
                 self._has_separate_samples = True

@@ -82,8 +82,8 @@ def _clip(mode: Mode, x: Tensor, low: Any = None, high: Any = None, **bounds: fl
     low, high = bounds.get("min", low), bounds.get("max", high)
     if isinstance(low, float) and isinstance(high, float) and (low, high) == (0, 6):
         return functional.relu6(x)  # It is faster. Elsewhere a parameter that starts on a bound needs its gradient.
-    x = x if low is None else x.clamp(min=low)
-    return x if high is None else x.clamp(max=high)
+    x = x if low is None else torch.where(x < low, low, x)
+    return x if high is None else torch.where(x > high, high, x)
 
 
 def _pow(mode: Mode, x: Tensor, exponent: Tensor | float) -> Tensor:

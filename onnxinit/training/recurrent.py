@@ -1,7 +1,11 @@
 """LSTM and GRU as PyTorch's own kernels. onnx2fx takes one step at a time, and ignores the sequences' lengths."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.nodes import Node
@@ -45,16 +49,24 @@ def run(
             parameters.append(torch.cat([blocks[gate] for gate in gates]))
     zeros = x.new_zeros(directions, x.shape[BATCH_AXIS], size)
     first = [zeros if state is None else state for state in (*states, None, None)[: 2 if gates == LSTM_GATES else 1]]
-    if lengths is not None and (lengths != len(x)).any():
-        raise OnnxInitError("A recurrent layer gets sequences of different lengths, which is not converted. Pad them.")
-
-    def kernel(steps: Tensor, *hidden: Tensor) -> tuple[Tensor, ...]:
-        settings = (parameters, b is not None, 1, 0.0, torch.is_grad_enabled(), directions == 2, False)
-        if gates == LSTM_GATES:
-            return torch.lstm(steps, hidden, *settings)
-        return torch.gru(steps, hidden[0], *settings)
-
+    settings: tuple[Any, ...] = (parameters, b is not None, 1, 0.0, torch.is_grad_enabled(), directions == 2)
     is_reversed = direction == "reverse"
-    y, *last = mode.on_whole_batch(kernel, [x.flip(0) if is_reversed else x, *first], BATCH_AXIS)
+
+    def kernel(*given: Any, hidden: Sequence[Tensor], **layout: Any) -> tuple[Tensor, ...]:
+        function: Callable[..., tuple[Tensor, ...]] = torch.lstm if gates == LSTM_GATES else torch.gru
+        return function(*given, hidden if gates == LSTM_GATES else hidden[0], *settings, **layout)
+
+    def on_batch(steps: Tensor, counts: Tensor, *hidden: Tensor) -> tuple[Tensor, ...]:
+        if lengths is None or (counts == len(steps)).all():
+            return kernel(steps, hidden=hidden, batch_first=False)
+        if is_reversed:
+            raise OnnxInitError("A reversed recurrent layer cannot take sequences of different lengths. Pad them.")
+        packed = pack_padded_sequence(steps, counts[0].cpu(), enforce_sorted=False)
+        y, *last = kernel(packed.data, packed.batch_sizes, hidden=[each[:, packed.sorted_indices] for each in hidden])
+        padded, _ = pad_packed_sequence(packed._replace(data=y), total_length=len(steps))
+        return padded, *(each[:, packed.unsorted_indices] for each in last)
+
+    counts = zeros[:1, :, 0] if lengths is None else lengths[None]  # with its batch on the second axis too
+    y, *last = mode.on_whole_batch(on_batch, [x.flip(0) if is_reversed else x, counts, *first], BATCH_AXIS)
     y = y.unflatten(-1, (directions, size)).transpose(1, 2)
     return y.flip(0) if is_reversed else y, *last

@@ -1,8 +1,8 @@
-"""Retrain from lone .onnx files with the manual's loop, on scikit-learn's digits, and print docs/training.md's figures.
+"""Retrain from lone .onnx files with `to_torch`, on scikit-learn's digits, and print docs/training.md's figures.
 
 Usage: python scripts/training/retrain_digits.py [FOLDER]
 
-Writes slopes.png, by default to docs/. Needs the `research` extra, and clang.
+Writes slopes.png, by default to docs/. Needs the `research` extra.
 """
 
 import os
@@ -19,10 +19,7 @@ import timm
 import torch
 from make_models import digits
 from matplotlib.figure import Figure
-from tinygrad import Tensor
-from tinygrad.nn.onnx import OnnxRunner
 from torch import nn
-from train import train
 
 import onnxinit
 
@@ -45,8 +42,12 @@ class Block(nn.Module):
         return (x + self.second(self.first(x).relu())).relu()
 
 
-def batches(images, seed):
-    return [(images[rows], Y[rows]) for rows in np.random.default_rng(seed).integers(0, len(Y), (STEPS, BATCH))]
+def train(net, parameters, images, seed, rate=0.05):
+    optimizer = torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=1e-4)
+    for rows in np.random.default_rng(seed).integers(0, len(Y), (STEPS, BATCH)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(torch.tensor(images[rows])), torch.tensor(Y[rows])).backward()
+        optimizer.step()
 
 
 def export(net, shape, path, dynamo):
@@ -60,11 +61,7 @@ def folded_files(scratch):
     torch.manual_seed(0)
     head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10))
     net = nn.Sequential(convolution(1), nn.ReLU(), *(Block() for _ in range(8)), *head)
-    optimizer = torch.optim.SGD(net.parameters(), 0.05, momentum=0.9)
-    for images, labels in batches(X, 0):
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(net(torch.tensor(images)), torch.tensor(labels)).backward()
-        optimizer.step()
+    train(net, net.parameters(), X, seed=0)
     return [export(net, (2, 1, 8, 8), scratch / f"folded{dynamo}.onnx", dynamo) for dynamo in (True, False)]
 
 
@@ -74,15 +71,10 @@ def accuracy(path, images=TEST_X):
 
 
 def retrained(start, images, seed, rate=0.05, **choice):
-    """Return the refitted file, and the trained tensors."""
-    trained, _ = train(start, onnxinit.trainable(start, **choice), batches(images, seed), rate)
-    return onnxinit.refit(start, trained).output, trained
-
-
-def trainer_s_accuracy(start, trained):
-    net = OnnxRunner(start)
-    net.graph_values.update({name: Tensor(values) for name, values in trained.items()})
-    return float(np.mean(net({"x": TEST_X})[net.graph_outputs[0]].numpy().argmax(1) == TEST_Y))
+    """Return the refitted file, and the trained module."""
+    net = onnxinit.to_torch(start, **choice)
+    train(net, net.parameter_groups(), images, seed, rate)
+    return onnxinit.refit(start, net).output, net.eval()
 
 
 def mean_slopes(path):
@@ -96,11 +88,9 @@ def new_head(scratch):
         nn.functional.interpolate(torch.tensor(each), 32, mode="bilinear").repeat(1, 3, 1, 1).numpy()
         for each in (X, TEST_X)
     )
-    output, trained = retrained(onnxinit.reinit(source, only="fc.*", classes=10).output, images, 0, only="fc.*")
-    before, after = onnxinit.trainable(source), onnxinit.trainable(output)
-    is_same = all(
-        before[name].values.tobytes() == after[name].values.tobytes() for name in before.keys() - trained.keys()
-    )
+    output, _ = retrained(onnxinit.reinit(source, only="fc.*", classes=10).output, images, 0, only="fc.*")
+    before, after = onnxinit.trainable(source, keep="fc.*"), onnxinit.trainable(output)
+    is_same = all(each.values.tobytes() == after[name].values.tobytes() for name, each in before.items())
     print(f"ResNet-18 with a new head: {accuracy(output, test):.1%}; its backbone is bit-identical: {is_same}")
 
 
@@ -109,10 +99,11 @@ def main(folder, scratch):
     print(f"As first trained: {accuracy(sources[0]):.1%}")
     for seed in SEEDS:
         start = onnxinit.reinit(sources[seed % 2], kaiming=True, prelu=True, batchnorm=True, seed=seed).output
-        output, trained = retrained(start, X, seed)
+        output, net = retrained(start, X, seed)
+        in_torch = np.mean(net(torch.tensor(TEST_X)).argmax(1).numpy() == TEST_Y)
         scores.append(accuracy(output))
         curves.append(mean_slopes(output))
-        print(f"Seed {seed}: {scores[-1]:.1%} in ONNX Runtime, {trainer_s_accuracy(start, trained):.1%} in tinygrad")
+        print(f"Seed {seed}: {scores[-1]:.1%} in ONNX Runtime, {in_torch:.1%} in PyTorch")
     print(f"Median: {statistics.median(scores):.1%}")
     start = onnxinit.relu_to_prelu(sources[0], slope=0).output
     tuned, _ = retrained(start, X, 0, rate=0.002)

@@ -6,7 +6,6 @@ import torch
 from helpers import build, noise, run
 
 import onnxinit
-from onnxinit import OnnxInitError
 
 pytestmark = pytest.mark.training
 
@@ -69,11 +68,15 @@ def test_a_recurrent_layer_matches_with_its_batch_on_the_second_axis(layer, gate
     assert all(each.grad.any() for each in net.parameters())
 
 
-def test_sequences_of_different_lengths_are_refused_and_not_ignored():
-    text = "(float[5,2,3] x, int32[2] n) => (float[5,1,2,4] y) { y = LSTM<hidden_size=4>(x, w, r, , n) }"
-    net = onnxinit.to_torch(build(text, w=noise(1, 16, 3), r=noise(1, 16, 4)))
-    with pytest.raises(OnnxInitError, match="different lengths"):
-        net(torch.ones(5, 2, 3), torch.tensor([5, 3]))
+@pytest.mark.parametrize("batch", [1, "N"])
+def test_each_sequence_ends_at_its_own_length(batch):
+    text = f"""(float[5,{batch},3] x, int32[{batch}] n) => (float[5,2,{batch},4] y, float[2,{batch},4] h) {{
+        y, h = LSTM<hidden_size=4, direction="bidirectional">(x, w, r, , n) }}"""
+    model, x, n = build(text, w=noise(2, 16, 3), r=noise(2, 16, 4)), noise(5, 3, 3), np.int32([2, 5, 3])
+    found = onnxinit.to_torch(model)(torch.tensor(x), torch.tensor(n))
+    expected = zip(*(run(model, {"x": x[:, at : at + 1], "n": n[at : at + 1]}) for at in range(3)), strict=True)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours.detach(), np.concatenate(theirs, -2), atol=1e-5)
 
 
 def test_dropout_follows_the_mode_and_a_random_operator_passes_the_check():

@@ -97,7 +97,7 @@ class ProbeGraph(Flattener):
         info.name = self.name_of(value)
 
     def node(self, node: Node, into: GraphProto) -> None:
-        inputs = [self.read(value) if value else "" for value in node.inputs]
+        inputs = [self.read_input(node, slot, value) if value else "" for slot, value in enumerate(node.inputs)]
         taps = [tap for value in node.outputs for tap in self._taps.get(value, ())]
         for tap in taps:
             if tap.before:
@@ -111,6 +111,9 @@ class ProbeGraph(Flattener):
                 point = self._call(tap, node, inputs, shown)
                 if point.output.name != shown:
                     self.renamed[tap.value] = point.output.name
+
+    def read_input(self, node: Node, slot: int, value: Value) -> str:
+        return self.read(value)
 
     def read(self, value: Value) -> str:
         """Return the name that a reader of this value gets."""
