@@ -15,6 +15,7 @@ from onnxinit.draw.samplers import SAMPLERS, Floats, gaussian, stream
 
 BLOCK_VALUES = 1 << 17  # half a megabyte, which stays in a core's cache. Changing it changes every draw.
 BAND_VALUES = 1 << 21  # what a worker holds of a matrix that is also stored transposed
+PANEL_ROWS = 64  # Products of this size run at full speed, and their factors cost little.
 LARGE_MATRIX_VALUES = 1 << 24  # Larger ones are factored one at a time, and smaller ones one on each core.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -189,10 +190,26 @@ class Orthogonal(_Transposable):
         rows, columns = rest.pop(self.out_axis), math.prod(rest)
         long, short = max(rows, columns), min(rows, columns)
         with _ONE_AT_A_TIME if rows * columns > LARGE_MATRIX_VALUES else nullcontext():
-            q, r = np.linalg.qr(gaussian(stream(f"{self.key}/{index}"), long * short, 1).reshape(long, short))
-        q *= np.copysign(np.float32(self.std * math.sqrt(long)), np.diagonal(r))
-        matrix: Floats = np.moveaxis((q if rows >= columns else q.T).reshape(rows, *rest), 0, self.out_axis)
+            q = gaussian(stream(f"{self.key}/{index}"), long * short, 1).reshape(short, long)
+            _orthonormalize_rows(q)
+        q *= np.float32(self.std * math.sqrt(long))
+        matrix: Floats = np.moveaxis((q.T if rows >= columns else q).reshape(rows, *rest), 0, self.out_axis)
         return matrix.T if self.transposed else matrix
+
+
+def _orthonormalize_rows(matrix: Floats) -> None:
+    """Gram-Schmidt, a panel of rows at a time. It is QR with a positive diagonal, in float32 products.
+
+    NumPy's own QR computes in float64 and takes several times as long. Random rows are far from dependent until they
+    fill half of their space. From there on, a second pass removes what rounding has left of the earlier rows.
+    """
+    for start in range(0, len(matrix), PANEL_ROWS):
+        done, panel = matrix[:start], matrix[start : start + PANEL_ROWS]
+        is_crowded = 2 * (start + len(panel)) > matrix.shape[1]
+        for _ in range(2 if is_crowded else 1):
+            panel -= (panel @ done.T) @ done
+            wide = panel.astype(np.float64)
+            panel[:] = np.linalg.inv(np.linalg.cholesky(wide @ wide.T)).astype(np.float32) @ panel
 
 
 def reproducibly(rnd_type: str) -> AbstractContextManager[object]:

@@ -10,6 +10,7 @@ from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, origin
 from onnxinit.graph.shapes import Shape, Shapes
 from onnxinit.graph.stored import Stored
+from onnxinit.machine import memory
 from onnxinit.ops.facts import DRAWN, Role, Trait
 from onnxinit.passes.class_names import forget_classes
 from onnxinit.passes.editor import fill_with
@@ -37,6 +38,7 @@ def resize_head(job: Job) -> bool:
     graph = job.context.graph
     head = _find_head(job)
     _require_free(head, list(_tied_to_size(job.analysis, head, count)) if count != head.size else [])
+    _require_room(head, count)
     before = Shapes(graph, observed={})
     inferable = [node for node in head.after if node.output and before.inferred(node.output) is not None]
     for stored, axis in head.axes.items():
@@ -52,6 +54,16 @@ def resize_head(job: Job) -> bool:
     if count != head.size and (removed := forget_classes(job.model.proto, head.size, count)):
         job.notes.append(f"The old class labels are removed from the metadata: {some(removed)}.")
     return True
+
+
+def _require_room(head: _Head, count: int) -> None:
+    """A layer that does not fit in memory can be neither verified nor trained."""
+    nbytes = sum(stored.size // head.size * count * stored.dtype.itemsize for stored in head.axes)
+    if nbytes > (total := memory().total_bytes):
+        raise OnnxInitError(
+            f"--classes {count} needs {nbytes / 1e9:,.0f} GB for {head.names}, and there are {total / 1e9:,.1f} GB of "
+            "memory. Pass a smaller number."
+        )
 
 
 def _require_free(head: _Head, tied: list[str]) -> None:

@@ -1,7 +1,6 @@
 """The second half of `reduce`: remove what is private from a case, for as long as it still fails."""
 
 import glob
-import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -149,5 +148,5 @@ def _what_it_needs(case: Case, fault: Fault, kept: Collection[str]) -> str:
                 needed = rest
             else:
                 start += size
-    flags = " ".join(f"--keep {shlex.quote(name)}" for name in needed)
+    flags = " ".join(f"--keep {name!r}" for name in needed)
     return f"The fault needs the real values of {some(needed)}, so nothing is written. To share them, add {flags}"

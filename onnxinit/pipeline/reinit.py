@@ -102,7 +102,7 @@ def reinit_file(member: Member, output: Output) -> ReinitResult:
     member.require_possible(selection)
     _require_room(job, destination)
     _note_absent_values(job)
-    maker = InputMaker(job.context, job.user_inputs)
+    maker = InputMaker(job.context, job.user_inputs, is_drawn=not options.draw.like_source)
     job.run(cleaning(options))
     ledger = selection.ledger(selection.random_once_replaced())
 
@@ -212,7 +212,7 @@ def _run_checks(job: Job, subject: Runner, source: Runner) -> Run:
     from onnxinit.verification.health import require_finite_on_zeros, require_no_overflow, warn_of_useless_outputs
 
     is_stand_in = job.options.draw.like_source
-    run = verify_output(subject, source, job.user_inputs)
+    run = verify_output(subject, source, job.user_inputs, is_drawn=not is_stand_in)
     require_no_overflow(run, unless_source_overflows=is_stand_in)
     require_finite_on_zeros(run)
     if not is_stand_in:  # A stand-in's sizes are its source's.

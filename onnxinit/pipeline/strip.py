@@ -111,7 +111,7 @@ def _check_refilled(user: UserInputs, stripped: Runner, source: Runner) -> Run:
     Filler(plan).fill_and_quantize(InputMaker(refill.context, user))
     refill.run([remove_marks])
     subject = source.sessions.runner(Context(replace(refill.model, path=None)))
-    return verify_output(subject, source, user)
+    return verify_output(subject, source, user, is_drawn=True)
 
 
 def _weights_file(weights: Output, destination: Destination) -> Path | None:

@@ -16,11 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from onnxinit import machine
 from onnxinit.errors import CannotRunError, OnnxInitError
 
 POLL_SECONDS = 0.05
 PATIENT_SECONDS = 0.25  # A shorter request cannot fill gigabytes, and is spared the import of psutil.
-RESERVE = 0.05  # of the machine's memory, which a run may never take
+RESERVE = 0.05  # of the machine's or the container's memory, which a run may never take
 _LOCAL = threading.local()
 
 
@@ -101,7 +102,7 @@ class Worker:
     def _require_memory(self, budget: Budget) -> None:
         import psutil
 
-        machine = psutil.virtual_memory()
+        total, available = machine.memory()
         used = 0
         with suppress(psutil.Error):
             process = psutil.Process(self.process.pid)
@@ -111,7 +112,7 @@ class Worker:
             for each in processes:
                 memory = each.memory_info()
                 used += memory.rss - getattr(memory, "shared", 0)  # Mapped weights can be dropped and read again.
-        is_full = machine.available < RESERVE * machine.total < used
+        is_full = available < RESERVE * total < used
         if used > budget.memory_bytes or is_full:
             raise OutOfMemoryError(f"it takes over {used / 2**30:.1f} GiB of memory")
 

@@ -1,6 +1,7 @@
 """How long a model may take to open and to run, and in how much memory. docs/verification.md has the same numbers."""
 
 from onnxinit.graph.nodes import Graph, Node, scalar
+from onnxinit.machine import memory
 from onnxinit.ops.facts import Trait
 from onnxinit.runtime.child import Budget
 from onnxinit.runtime.devices import Device
@@ -13,7 +14,7 @@ COMPILING_SECONDS = 120  # on top, off the CPU, where kernels are compiled at th
 RETRY_BYTES, RETRY_TIMES_WEIGHTS = 768 << 20, 3  # for each guess at the inputs after the first
 RETRY_SECONDS = 10
 MAX_COUNTED_STEPS = 1e6
-SMALL_BYTES = 256 << 20  # Any machine holds so many weights twice.
+SMALL_BYTES = 64 << 20  # Even a small container holds so many weights twice.
 
 
 def open_loops(graph: Graph) -> list[Node]:
@@ -32,11 +33,7 @@ class Budgets:
     @property
     def fits_twice(self) -> bool:
         """Whether there is room for the copies of the weights that optimizing and prepacking make."""
-        if self.weight_bytes < SMALL_BYTES:
-            return True
-        import psutil
-
-        return bool(2 * self.weight_bytes < psutil.virtual_memory().available)
+        return self.weight_bytes < SMALL_BYTES or 2 * self.weight_bytes < memory().available_bytes
 
     def running(self, is_retry: bool = False, may_never_stop: bool = False) -> Budget:
         if may_never_stop:

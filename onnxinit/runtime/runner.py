@@ -19,6 +19,8 @@ from onnxinit.storage.payloads import Absent
 from onnxinit.storage.tensors import dtype_of, tensors
 from onnxinit.structure.context import Context
 
+LONG_OUTPUT = 32_000  # values along one axis: two seconds of sound, which is what a sentence of usual length gives
+
 
 class NoWeightsError(CannotRunError):
     """The model is stripped, or came without its data file."""
@@ -129,13 +131,17 @@ class Runner:
 
         Each guess after the first gets a small budget, unless its size is within `safe_size`.
         """
-        for position, guess in enumerate(guesses):
+        is_first = True
+        for guess in guesses:
             inputs = maker.make(guess)
-            is_retry = position > 0 and guess.size > safe_size
+            is_retry = not is_first and guess.size > safe_size
             try:
                 attempt = Attempt(guess, inputs, is_retry, self.run(inputs, is_retry), None)
             except CannotRunError as error:
                 attempt = Attempt(guess, inputs, is_retry, {}, error)
+            if guess.is_trial and not _is_long(attempt.outputs):
+                continue
+            is_first = False
             yield attempt
             if isinstance(attempt.error, OutOfTimeError) and self.sessions.may_never_stop:
                 return
@@ -143,6 +149,10 @@ class Runner:
     def close(self) -> None:
         self._session = None
         self._stack.close()
+
+
+def _is_long(outputs: Outputs) -> bool:
+    return any(isinstance(each, np.ndarray) and max(each.shape, default=0) >= LONG_OUTPUT for each in outputs.values())
 
 
 def _lacks_values(model: Model) -> bool:

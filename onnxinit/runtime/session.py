@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from onnxinit.cores import usable_cores
 from onnxinit.errors import CannotRunError, OnnxInitError
+from onnxinit.machine import usable_cores
 from onnxinit.ops.table import OPERATORS
 from onnxinit.runtime.child import Worker, worker
 from onnxinit.runtime.devices import CPU, Device, parse_device

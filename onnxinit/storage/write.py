@@ -8,8 +8,8 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from onnxinit.cores import MAX_THREADS, usable_cores
 from onnxinit.errors import OnnxInitError
+from onnxinit.machine import MAX_THREADS, usable_cores
 from onnxinit.storage import paths, text, wire
 from onnxinit.storage.load import MAX_FILE_BYTES
 from onnxinit.storage.model import DATA_FILE, HOME, ORIGIN, Model, clear, notes

@@ -4,21 +4,21 @@ import math
 from contextlib import suppress
 
 from onnxinit.errors import CannotRunError
-from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph, Node, Value
-from onnxinit.ops.facts import Role, Trait
+from onnxinit.ops.facts import Trait
 from onnxinit.runtime.outputs import shape_of_output
 from onnxinit.runtime.probe.graph import Tap, TapPoint
 from onnxinit.runtime.probe.observe import observe
 from onnxinit.runtime.runner import Runner
 from onnxinit.structure.context import Context
+from onnxinit.structure.work import find_value_dependent
 from onnxinit.verification.run import Run
 
 SAME_COST = 0.15  # a relative difference that is not worth a word
 
 
 def warn_of_changed_cost(run: Run, is_stand_in: bool) -> None:
-    if not run.source or not run.outputs or not _value_dependent(run.subject.context.graph):
+    if not run.source or not run.outputs or not find_value_dependent(run.subject.context.graph):
         return
     changes = []
     with suppress(CannotRunError):
@@ -28,26 +28,6 @@ def warn_of_changed_cost(run: Run, is_stand_in: bool) -> None:
     more = f", and {len(changes) - 1} more like it" if len(changes) > 1 else ""
     advice = "Measure on a real --input" if is_stand_in else "--like-source makes a stand-in that costs the same"
     run.warn(f"Its work depends on the weights, and has changed: {changes[0]}{more}. {advice}.")
-
-
-def _value_dependent(graph: Graph) -> list[Node]:
-    """The nodes whose work follows from what a layer computes: selections, sizes, counts and conditions."""
-    from_layers: set[Value | None] = set()
-    found = []
-    for node in graph.nodes:
-        roles = {node.facts.role(slot) for slot, value in enumerate(node.inputs) if value in from_layers} - {Role.SHAPE}
-        selects = node.has(Trait.SELECTS) and (roles or node.bodies)
-        if Role.SETTING in roles or selects or not from_layers.isdisjoint(_loop_conditions(node)):
-            found.append(node)
-        if roles or node.bodies or walks.has_weight(node):
-            from_layers.update(filter(None, node.outputs))
-    return found
-
-
-def _loop_conditions(node: Node) -> list[Value]:
-    if not node.has(Trait.LOOPS):
-        return []
-    return [body.outputs[0] for bodies in node.bodies.values() for body in bodies if body.outputs]
 
 
 def _output_changes(run: Run, source: Runner) -> list[str]:
@@ -82,7 +62,7 @@ def _selection_changes(run: Run, source: Runner) -> list[str]:
 
 def _selections(graph: Graph) -> dict[Value, Node]:
     """What the main graph selects by value, unless it is an output."""
-    selecting = (node for node in _value_dependent(graph) if node.has(Trait.SELECTS) and node.scope is graph.main)
+    selecting = (node for node in find_value_dependent(graph) if node.has(Trait.SELECTS) and node.scope is graph.main)
     return {node.output: node for node in selecting if node.output and not node.output.is_output}
 
 

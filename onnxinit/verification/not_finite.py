@@ -47,7 +47,7 @@ def _tensor_with_nan(graph: Graph) -> str | None:
 
 def _signal(subject: Runner, maker: InputMaker, attempt: Attempt) -> Signal | None:
     with suppress(CannotRunError):
-        return measure_signal(subject.context, maker, [attempt.guess], CPU, count_dead=False)
+        return measure_signal(subject.context, maker, [attempt.guess._replace(is_trial=False)], CPU, count_dead=False)
     return None
 
 

@@ -52,12 +52,12 @@ class Run:
         return max((each.change for each in differences.values()), default=0)
 
 
-def verify_output(subject: Runner, source: Runner, user: UserInputs) -> Run:
+def verify_output(subject: Runner, source: Runner, user: UserInputs, is_drawn: bool = False) -> Run:
     """Verify a model that we have made, and index it while the worker opens it."""
     from concurrent.futures import ThreadPoolExecutor  # It brings in logging.
 
     with ThreadPoolExecutor(1) as pool:
-        maker = pool.submit(InputMaker, subject.context, user)
+        maker = pool.submit(InputMaker, subject.context, user, is_drawn)
         subject.load()
     return verify_run(subject, source, maker.result(), is_ours=True)
 
@@ -153,7 +153,7 @@ def _find_finite_run(run: Run) -> None:
 
 def _accept(run: Run, attempt: Attempt) -> None:
     session = run.subject.session
-    run.guess = attempt.guess
+    run.guess = attempt.guess._replace(is_trial=False)
     run.inputs = attempt.inputs
     run.outputs = attempt.outputs
     run.verification = Verification(

@@ -18,8 +18,8 @@ def floor(nbytes, output):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     import onnx  # noqa: F401
 
-    from onnxinit.cores import usable_cores
     from onnxinit.draw.samplers import gaussian, stream
+    from onnxinit.machine import usable_cores
 
     blocks = iter(range(int(nbytes) // (4 * BLOCK)))
 

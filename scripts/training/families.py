@@ -81,7 +81,9 @@ def resnet():
 
 
 def mobilenet():
-    return torchvision.models.mobilenet_v2(num_classes=10, width_mult=0.25, dropout=0.0)
+    """With fewer stages than for ImageNet. The whole net leaves one pixel of these images, and stays at chance."""
+    stages = [[1, 16, 1, 1], [6, 24, 2, 2], [6, 32, 3, 2], [6, 64, 2, 1]]  # expansion, channels, blocks and stride
+    return torchvision.models.MobileNetV2(10, width_mult=0.5, inverted_residual_setting=stages, dropout=0.0)
 
 
 class UNet(nn.Module):

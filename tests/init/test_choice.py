@@ -46,7 +46,7 @@ def test_a_draw_does_not_depend_on_what_else_is_chosen():
 
 @pytest.mark.parametrize("option", ["only", "keep", "op_types", "learned"])
 def test_a_pattern_that_matches_nothing_is_an_error(option):
-    with pytest.raises(onnxinit.OnnxInitError, match="'haed' matches nothing"):
+    with pytest.raises(onnxinit.OnnxInitError, match="'haed'` matches nothing"):
         onnxinit.reinit(MODEL, **{option: "haed"})
 
 

@@ -117,7 +117,7 @@ def test_pruning_keeps_its_share_and_not_its_places():
 
 @pytest.mark.parametrize("option", ["kaiming", "calibrate", "jitter", "magnitude", "compressible"])
 def test_it_excludes_the_rule_s_options(option):
-    with pytest.raises(OnnxInitError, match=f"excludes --{option}"):
+    with pytest.raises(OnnxInitError, match=f"excludes `{option}"):
         onnxinit.reinit(stack(1), like_source=True, **{option: 1})
 
 
@@ -170,7 +170,7 @@ def test_a_learned_gain_near_one_does_not_round_to_a_product_that_runtimes_drop(
 
 
 def test_an_option_of_zero_is_given_too():
-    with pytest.raises(OnnxInitError, match="excludes --forget-bias"):
+    with pytest.raises(OnnxInitError, match="excludes `forget_bias`"):
         onnxinit.reinit(stack(1), like_source=True, forget_bias=0)
 
 

@@ -256,7 +256,7 @@ def test_a_convolution_with_channels_last_follows_the_rule():
 
 def test_a_blob_of_codes_and_scales_is_refused_by_name():
     text = f"{HEAD} {{ m = com.microsoft.MatMulPacked<K={K}, N={N}>(x, blob)  y = Add(m, b) }}"
-    with pytest.raises(onnxinit.OnnxInitError, match="--keep 'blob'"):
+    with pytest.raises(onnxinit.OnnxInitError, match="keep='blob'"):
         onnxinit.reinit(build(text, blob=octets(N, 72), b=(N,)))
 
 

@@ -77,7 +77,7 @@ def test_npz_in_any_order_of_bytes(tmp_path, saver):
 
 @pytest.mark.parametrize("command", [onnxinit.strip, onnxinit.reinit])
 def test_what_is_not_given_is_counted_and_the_model_stays_marked_as_random(command):
-    with pytest.raises(OnnxInitError, match=r"'w' would stay random.*--partial"):
+    with pytest.raises(OnnxInitError, match=r"'w' would stay random.*partial=True"):
         onnxinit.refit(command(conv_relu()).model, {"b": noise(32)})
     result = onnxinit.refit(command(conv_relu()).model, {"b": noise(32)}, partial=True)
     assert result.not_given == result.random == ("w",) and "onnxinit.reinit" in {

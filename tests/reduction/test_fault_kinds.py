@@ -50,7 +50,7 @@ def test_one_of_several_listed_operators_is_enough(tmp_path):
 def test_match_picks_the_fault_from_either_stream(tmp_path):
     code = "print('bad Sin' if has('Sin') else 'fine')\nsys.exit('failed')"
     assert reduced(chain(TWO), tool(code), tmp_path, match="^bad S")[0].operators == ("Sin",)
-    with pytest.raises(OnnxInitError, match="exit status 1: failed, but --match does not match"):
+    with pytest.raises(OnnxInitError, match="exit status 1: failed, but `match` does not match"):
         reduced(chain(TWO), tool(code), tmp_path, match="Cos")
 
 

@@ -81,7 +81,7 @@ def test_a_fault_that_needs_real_values_names_them_and_writes_nothing(tmp_path):
     def check(model, inputs):
         return bias.tobytes() not in model.read_bytes()
 
-    with pytest.raises(OnnxInitError, match=r"real values of 'secret', so .* add --keep secret$"):
+    with pytest.raises(OnnxInitError, match=r"real values of 'secret', so .* add `keep='secret'`$"):
         reduced(source, check, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["falcon.onnx"]
     result, _, _ = reduced(source, check, tmp_path, keep="secret")
@@ -96,7 +96,7 @@ def test_a_fault_that_needs_the_real_input_names_it(tmp_path):
     def check(model, inputs):
         return x.tobytes() not in inputs.read_bytes()
 
-    with pytest.raises(OnnxInitError, match=r"--keep x0$"):
+    with pytest.raises(OnnxInitError, match=r"`keep='x0'`$"):
         reduced(chain("after = Erf(before)"), check, tmp_path, inputs={"x0": x})
 
 

@@ -67,7 +67,7 @@ def test_four_bit_weights_run_after_a_rewrite(device):
 
 
 def test_a_number_that_is_not_there_is_an_error(device):
-    with pytest.raises(OnnxInitError, match=r"is not usable.*--device cpu"):
+    with pytest.raises(OnnxInitError, match=r"is not usable.*device='cpu'"):
         onnxinit.verify(conv_relu(), device=f"{device}:99")
 
 
@@ -115,7 +115,7 @@ def test_a_bfloat16_relu_stays_on_nvidia_s_devices(monkeypatch):
 def test_without_a_driver_auto_is_the_cpu_and_cuda_is_an_error(capfd):
     found = onnxinit.verify(conv_relu()).verification
     assert (found.provider, found.device_nodes) == ("CPUExecutionProvider", None)
-    with pytest.raises(OnnxInitError, match=r"'cuda' is not usable: there is no NVIDIA driver.*--device cpu"):
+    with pytest.raises(OnnxInitError, match=r"'cuda' is not usable: there is no NVIDIA driver.*device='cpu'"):
         onnxinit.verify(conv_relu(), device="cuda")
     assert capfd.readouterr() == ("", "")
 

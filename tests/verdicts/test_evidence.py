@@ -261,7 +261,7 @@ def test_weights_that_are_packed_in_words_are_refused_by_name():
     text = """(float[2,16] x) => (float[2,64] y) { s = BitShift<direction="RIGHT">(t, four)  c = Cast<to=1>(s)
         m = MatMul(x, c)  y = Add(m, b) }"""
     words = np.random.default_rng(0).integers(0, 2**32, (16, 64), np.uint32)
-    with pytest.raises(onnxinit.OnnxInitError, match=r"Cannot replace 't'.*--keep 't'"):
+    with pytest.raises(onnxinit.OnnxInitError, match=r"Cannot replace 't'.*keep='t'"):
         onnxinit.reinit(build(text, t=words, b=(64,), four=np.uint32(4)))
 
 
@@ -343,7 +343,7 @@ def test_inspect_prints_the_labels(tmp_path):
 def test_an_unknown_operator_s_vocabulary_is_refused():
     model = build(LAYER.format("[tokens] y = acme.Tokenizer(h)"), w=(32, 32))
     model.graph.node[-1].attribute.append(helper.make_attribute("vocab", " ".join(map(str, range(999)))))
-    with pytest.raises(onnxinit.OnnxInitError, match=r"--keep 'tokens\.vocab'"):
+    with pytest.raises(onnxinit.OnnxInitError, match=r"keep='tokens\.vocab'"):
         onnxinit.reinit(model)
 
 

@@ -308,7 +308,7 @@ def test_what_has_no_fresh_value_is_refused_by_name_unless_kept(name):
     model = build(
         f"(float[2,8] x) => (float[2,?] z) {{ m = MatMul(x, w)  [culprit] {node} {after} }}", w=(8, 8), **tensors
     )
-    with pytest.raises(onnxinit.OnnxInitError, match=r"Cannot replace '(culprit\.\w+|t)'.* --keep"):
+    with pytest.raises(onnxinit.OnnxInitError, match=r"Cannot replace '(culprit\.\w+|t)'.* `keep="):
         onnxinit.reinit(model, verify=False)
     assert onnxinit.reinit(model, keep="culprit", verify=False).learned_remaining > 0
 

@@ -234,7 +234,7 @@ def test_one_bad_model_does_not_lose_the_others_results(tmp_path):
 def test_a_slope_that_wakes_a_dead_channel_into_overflow_fails_with_the_way_out(ending):
     nodes = f"a = Abs(x)  m = MatMul(a, w)  r = Relu(m)  n = MatMul(r, w)  {ending}"
     model = half(nodes, w=-300 * abs(noise(8, 8)))
-    with pytest.raises(OnnxInitError, match="--slope 0` keeps"):
+    with pytest.raises(OnnxInitError, match=r"slope=0\)` keeps"):
         onnxinit.relu_to_prelu(model, slope=0.25)
     assert onnxinit.relu_to_prelu(model).verification.status == "verified"
 

@@ -79,7 +79,7 @@ def test_calibration_uses_the_given_input_and_spares_kept_layers():
 
 def test_calibration_of_a_model_that_cannot_run_is_an_error():
     model = build("(float[1,4] x) => (float[1,4] y) { m = MatMul(x, w)  y = acme.Op(m) }", w=(4, 4))
-    with pytest.raises(onnxinit.OnnxInitError, match="--calibrate has to run the model"):
+    with pytest.raises(onnxinit.OnnxInitError, match="`calibrate=True` has to run the model"):
         onnxinit.reinit(model, calibrate=True)
 
 

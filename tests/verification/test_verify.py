@@ -11,7 +11,7 @@ from onnxinit import OnnxInitError
 
 def test_a_non_finite_output_fails_names_the_layer_and_writes_nothing(tmp_path):
     source = save(stack(12), tmp_path / "m.onnx")
-    with pytest.raises(OnnxInitError, match=r"'h12' is not finite.* at 'fc[78]'.*--calibrate"):
+    with pytest.raises(OnnxInitError, match=r"'h12' is not finite.* at 'fc[78]'.*calibrate=True"):
         onnxinit.reinit(source, magnitude=1e11)
     assert list(files(tmp_path)) == ["m.onnx"]
 
@@ -20,7 +20,7 @@ def test_a_division_of_zeros_points_to_jitter():
     text = """(float[1,4] x) => (float[1,4] y) { z = Sub(x, x)  g = Gemm(z, w, b)  s = Sigmoid(g)  d = Sub(s, half)
         y = Div(g, d) }"""
     model = build(text, w=(4, 4), b=(4,), half=0.5)
-    with pytest.raises(OnnxInitError, match=r"--jitter 0\.01"):
+    with pytest.raises(OnnxInitError, match=r"jitter=0\.01"):
         onnxinit.reinit(model)
     assert onnxinit.reinit(model, jitter=0.01).verification.status == "verified"
     assert onnxinit.strip(model).verification.status == "verified"
@@ -29,7 +29,7 @@ def test_a_division_of_zeros_points_to_jitter():
 def test_a_float16_overflow_fails_though_the_cpu_hides_it():
     text = "(float16[8,64] x) => (float16[8,64] y) { [up] a = MatMul(x, w)  [over] b = MatMul(a, v)  y = Tanh(b) }"
     model = build(text, w=trained(64, 64, dtype=np.float16), v=trained(64, 64, dtype=np.float16))
-    with pytest.raises(OnnxInitError, match=r"float16's range at 'over'.*--calibrate"):
+    with pytest.raises(OnnxInitError, match=r"float16's range at 'over'.*calibrate=True"):
         onnxinit.reinit(model, magnitude=3e5, device="cpu")
     assert onnxinit.reinit(model, magnitude=3e5, calibrate=True).verification.status == "verified"
 

@@ -16,6 +16,7 @@ from onnxinit.runtime.inputs.user import UserInputs
 from onnxinit.runtime.inputs.values import RunSettings, is_mask, is_settings, is_switch, make_values, near
 from onnxinit.structure.context import Context
 from onnxinit.structure.inherited import UNIT_PEAK, input_range
+from onnxinit.structure.work import predicts_sizes
 
 Arrays = dict[str, Any]  # the inputs of one run, by name
 InputShapes = dict[Value, tuple[int, ...]]
@@ -29,6 +30,8 @@ IMAGENET_SIDE = 224
 LARGE_IMAGES = (Guess(IMAGENET_SIDE), Guess(USUAL_SIZE, width=1024))
 # Tried last, in case tracing fixed a size that the file calls dynamic: images, one step, a short text, BERT's length
 TRACED_SIZES = (64, IMAGENET_SIDE, 1, 8, 512)
+# For a model that predicts sizes. Fresh weights can make those 20 times too large, and then a run takes as much longer.
+FEW_TOKENS = 3
 SECOND_OF_AUDIO = 16000  # for a front end that is not made of convolutions
 CAUTIOUS_GUESSES = 3  # The first sizes are tried again with cautious values.
 NORMAL_PEAKS = (2, 1.5 * UNIT_PEAK)  # A quantized input with a range between these takes a standard normal.
@@ -37,8 +40,10 @@ NORMAL_PEAKS = (2, 1.5 * UNIT_PEAK)  # A quantized input with a range between th
 class InputMaker:
     """Proposes guesses, and makes the inputs for each. What the user gave is used as it is."""
 
-    def __init__(self, context: Context, user: UserInputs) -> None:
+    def __init__(self, context: Context, user: UserInputs, is_drawn: bool = False) -> None:
+        """`is_drawn` says that the weights are fresh, and owe nothing to trained ones."""
         self.user = user
+        self._is_drawn = is_drawn
         self._context = context
         self._inputs = context.graph.inputs
         self._chooser = InputShapeChooser(context, user)
@@ -49,7 +54,7 @@ class InputMaker:
         return any(value.name not in self.user.values for value in self._inputs)
 
     def with_sample(self, user: UserInputs) -> InputMaker:
-        return InputMaker(self._context, user)
+        return InputMaker(self._context, user, self._is_drawn)
 
     def makes_up_cache(self, guess: Guess) -> bool:
         """Whether some input's shape depends on the length of the past."""
@@ -84,6 +89,8 @@ class InputMaker:
         sized = [Guess()]
         if large and any(map(_is_image, declared)):
             sized = [*LARGE_IMAGES, *sized]
+        elif self._is_drawn and self._reads_only_tokens() and predicts_sizes(self._context.graph):
+            yield Guess(FEW_TOKENS, batch, is_trial=True)
         yield sized[0]._replace(batch=batch)
         if any(shape is None or None in shape for shape in declared):
             sized += [Guess(size) for size in self._chooser.demands.sizes_to_try(USUAL_SIZE)]
@@ -93,6 +100,11 @@ class InputMaker:
             yield from (guess._replace(batch=batch) for guess in sized)
             yield from sized
         yield from (guess._replace(cautious=True) for guess in sized[:CAUTIOUS_GUESSES])
+
+    def _reads_only_tokens(self) -> bool:
+        """Whether every free size is that of a text."""
+        free = [value for value, _ in self._free_axes(Guess())]
+        return bool(free) and all((dtype(value) or np.dtype(float)).kind in "iu" for value in free)
 
     def make(self, guess: Guess) -> Arrays:
         """The same guess always gives the same inputs."""

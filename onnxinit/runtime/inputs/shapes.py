@@ -31,6 +31,7 @@ class Guess(NamedTuple):
     width: int | None = None  # of an image, where it is not `size`
     seed: int = 0
     solved: bool = False  # follow each free axis through the whole graph, which takes shape inference
+    is_trial: bool = False  # shorter than usual. Its run counts only if the outputs are long all the same.
 
 
 class InputShapeChooser:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from onnx import ModelProto
 
-from onnxinit.cores import fixed_threads
 from onnxinit.errors import CannotRunError
 from onnxinit.graph.nodes import Value
 from onnxinit.graph.stored import Array
+from onnxinit.machine import fixed_threads
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import IMAGENET_SIDE, Arrays, Guess, InputMaker
 from onnxinit.runtime.limits import open_loops
