@@ -145,8 +145,10 @@ def _compresses(table: Array) -> bool:
     levels, ranks = np.unique(table, return_inverse=True)
     ranks = ranks.reshape(table.shape).astype(np.uint8 if len(levels) <= 256 else np.uint32)
 
+    overhead = len(zlib.compress(bytes(ranks.nbytes)))
+
     def cost(quantized: Array) -> int:
-        return len(zlib.compress(quantized.tobytes())) - len(zlib.compress(bytes(quantized.nbytes)))
+        return len(zlib.compress(quantized.tobytes())) - overhead
 
     shuffled = cost(np.random.default_rng(0).permutation(ranks.ravel()))
     orders = (order for run in (ranks.ravel(), ranks.T.ravel()) for order in (run, np.diff(run, prepend=run[:1])))

@@ -147,7 +147,11 @@ def _are_negated(waves: _Waves) -> Array:
 def _starts_at_zero(rows: Array, precision: Precision) -> bool:
     """Whether its first row is where sines and cosines start. Under four rows, nothing else tells a wave."""
     peak = abs(rows).max()
-    return bool((np.minimum(abs(rows[0]), peak - abs(rows[0])) <= 4 * _noise(peak, precision)).all())
+    slack = 4 * _noise(peak, precision)
+    is_sine = abs(rows[0]) <= slack
+    if len(rows) == 3 and (abs(rows[2]) > 2 * abs(rows[1]) + 4 * slack)[is_sine].any():
+        return False  # sin(2w) is at most twice sin(w). That spares the fit to a filter with a dead row.
+    return bool((is_sine | (peak - abs(rows[0]) <= slack)).all())
 
 
 def _recurs(rows: Array, noise: float) -> bool:

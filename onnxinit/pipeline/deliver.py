@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxinit.errors import OnnxInitError, wrong_type
 from onnxinit.options import Options
@@ -12,8 +12,6 @@ from onnxinit.passes.job import Job
 from onnxinit.results import Verification
 from onnxinit.runtime.devices import Device
 from onnxinit.runtime.inputs.files import input_files
-from onnxinit.runtime.runner import Runner, Sessions
-from onnxinit.runtime.session import choose_device
 from onnxinit.storage import paths, recipe
 from onnxinit.storage.checksums import sum_while_writing
 from onnxinit.storage.earlier import Earlier
@@ -23,10 +21,14 @@ from onnxinit.storage.model import Model
 from onnxinit.storage.stage import restrict, staging
 from onnxinit.storage.write import to_proto, write
 from onnxinit.structure.context import Context
-from onnxinit.verification.run import SKIPPED, Run
 
+if TYPE_CHECKING:  # What verification needs is imported when it starts.
+    from onnxinit.runtime.runner import Runner
+    from onnxinit.verification.run import Run
+
+SKIPPED = Verification("skipped")
 Output = str | os.PathLike[str] | None
-Check = Callable[[Runner, Runner], Run]  # takes the staged model and its source, and raises if it finds a fault
+type Check = Callable[[Runner, Runner], Run]  # takes the staged model and its source, and raises if it finds a fault
 NameDataFile = Callable[[str], str]
 _TAGS = {recipe.REINIT: "reinit", recipe.STRIP: "stripped", recipe.PRELU: "prelu", recipe.REFIT: "refit"}
 
@@ -34,6 +36,8 @@ _TAGS = {recipe.REINIT: "reinit", recipe.STRIP: "stripped", recipe.PRELU: "prelu
 def verifying_device(options: Options) -> Device | None:
     """Call it first: a bad device is refused at once, and ONNX Runtime starts while the model loads."""
     if options.write.verify and not options.write.dry_run:
+        from onnxinit.runtime.session import choose_device
+
         return choose_device(options.run.device)
     return None
 
@@ -90,6 +94,8 @@ class Destination:
     def _verify(self, check: Check | None, load_staged: Callable[[], Model]) -> Verification:
         if self._job.device is None or check is None:
             return SKIPPED
+        from onnxinit.runtime.runner import Sessions
+
         with Sessions(self._job.device) as sessions:
             subject = sessions.runner(Context(load_staged()))
             source = sessions.runner(Context(self.source))

@@ -23,14 +23,14 @@ from onnxinit.results import LayerGain, ReinitResult
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Inputs
 from onnxinit.runtime.inputs.user import InputShapes
-from onnxinit.runtime.runner import Runner
 from onnxinit.storage import recipe
 from onnxinit.storage.load import MAX_FILE_BYTES, ModelLike
 from onnxinit.storage.write import Progress
-from onnxinit.verification.run import Run, verify_output
 
 if TYPE_CHECKING:  # What an option needs is imported when it is given.
     from onnxinit.init.source_statistics import SourceStatistics
+    from onnxinit.runtime.runner import Runner
+    from onnxinit.verification.run import Run
 
 
 @public
@@ -210,6 +210,7 @@ def _check(job: Job, subject: Runner, source: Runner) -> Run:
 def _run_checks(job: Job, subject: Runner, source: Runner) -> Run:
     from onnxinit.verification.cost import warn_of_changed_cost
     from onnxinit.verification.health import require_finite_on_zeros, require_no_overflow, warn_of_useless_outputs
+    from onnxinit.verification.run import verify_output
 
     is_stand_in = job.options.draw.like_source
     run = verify_output(subject, source, job.user_inputs, is_drawn=not is_stand_in)

@@ -8,6 +8,7 @@ from onnxinit.compare.outputs import largest_change
 from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.graph import walks
 from onnxinit.options import CheckOptions, Options
+from onnxinit.pipeline.deliver import SKIPPED
 from onnxinit.pipeline.family import Member
 from onnxinit.pipeline.public import public
 from onnxinit.results import Audit, Survivor, Timing, VerifyResult
@@ -24,7 +25,7 @@ from onnxinit.verdicts.findings import Analysis
 from onnxinit.verification.gate import Gate
 from onnxinit.verification.health import require_finite_on_zeros, require_no_overflow, warn_of_useless_outputs
 from onnxinit.verification.likeness import outputs_match
-from onnxinit.verification.run import CPU_TOLERANCE, SKIPPED, Run, verify_run
+from onnxinit.verification.run import CPU_TOLERANCE, Run, verify_run
 from onnxinit.verification.trials import given_trials, made_up_trials
 
 

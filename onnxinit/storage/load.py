@@ -15,7 +15,7 @@ from onnx import ModelProto, TensorProto, helper
 from onnxinit.errors import OnnxInitError, wrong_type
 from onnxinit.storage import paths, text, wire
 from onnxinit.storage.model import DATA_FILE, ORIGIN, Model, clear, notes
-from onnxinit.storage.payloads import Absent, FileRange, InMemory, Readable, whole
+from onnxinit.storage.payloads import READ_AHEAD_BYTES, Absent, FileRange, InMemory, Readable, whole
 from onnxinit.storage.tensors import bits_of, bodies, nbytes_of, sparse_indices, tensors
 from onnxinit.storage.varints import Varints
 
@@ -105,7 +105,7 @@ def _read(path: Path) -> tuple[Model, list[range]]:
             raise OnnxInitError(f"'{path}' is a folder, and this takes one file. Pass the .onnx file inside it.")
         if path.exists() and not path.is_file():
             raise OnnxInitError(f"'{path}' is not a regular file. Save the model to a file first.")
-        with path.open("rb") as file:
+        with path.open("rb", buffering=READ_AHEAD_BYTES) as file:
             size, head = path.stat().st_size, file.read(32).lower()
             if not size:
                 raise OnnxInitError(f"'{path}' is empty. Download or export it again.")

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from onnxinit.errors import OnnxInitError
 
+READ_AHEAD_BYTES = 4096  # Most reads take a few values. Python's own 128 KiB would be copied for each.
+
 
 class Payload(Protocol):
     @property
@@ -55,7 +57,7 @@ class FileRange(Readable):
 
     def read(self, start: int, stop: int) -> bytes:
         try:
-            with self.path.open("rb") as file:
+            with self.path.open("rb", buffering=READ_AHEAD_BYTES) as file:
                 file.seek(self.offset_bytes + start)
                 data = file.read(stop - start)
         except OSError as error:

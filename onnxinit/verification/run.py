@@ -18,12 +18,10 @@ from onnxinit.runtime.runner import Attempt, NoWeightsError, Runner
 from onnxinit.runtime.session import MESSAGE_LENGTH
 from onnxinit.storage.model import Model
 from onnxinit.verification.advice import failure
-from onnxinit.verification.not_finite import not_finite_error, require_inputs_may_be_the_cause
 from onnxinit.verification.reports import describe, mismatches
 
 _OVER_BUDGET = (OutOfTimeError, OutOfMemoryError)
 CPU_TOLERANCE = 1e-2  # between a device and the CPU: relative, and wide enough for float16
-SKIPPED = Verification("skipped")
 
 
 @dataclass
@@ -33,7 +31,7 @@ class Run:
     subject: Runner  # the model that is verified
     source: Runner | None  # the one that it was made from
     maker: InputMaker
-    verification: Verification = SKIPPED
+    verification: Verification = field(default=Verification("skipped"))
     guess: Guess = field(default_factory=Guess)
     inputs: Arrays = field(default_factory=dict)
     outputs: Outputs = field(default_factory=dict)
@@ -138,6 +136,8 @@ def _find_finite_run(run: Run) -> None:
             _accept(run, attempt)
             return
         elif run.source and run.source.finite_outputs(attempt.inputs, attempt.is_retry):
+            from onnxinit.verification.not_finite import not_finite_error  # It brings in the probes.
+
             raise not_finite_error(run.subject, run.maker, attempt)
         elif not first_not_finite:
             first_not_finite = attempt
@@ -146,6 +146,8 @@ def _find_finite_run(run: Run) -> None:
     elif run.source and not run.source.load():
         run.doubt(f"Neither it nor its source gives finite outputs on these inputs. {run.maker.advice()}")
     else:
+        from onnxinit.verification.not_finite import require_inputs_may_be_the_cause
+
         require_inputs_may_be_the_cause(run.subject, run.maker, first_not_finite)
         names = some(run.subject.not_finite(first_not_finite.outputs))
         run.doubt(f"Output {names} is not finite, which the made-up inputs may be the cause of. Pass --input")

@@ -27,8 +27,11 @@ BIN, HERE = Path(sys.executable).parent, Path(__file__).parent
 PEERS = [sys.executable, HERE / "benchmark_peers.py"]
 # Run as a file, since importing its package would import PyTorch too.
 RANDOMIZER = Path(find_spec("onnxruntime").origin).parent / "tools" / "onnx_randomizer.py"
-PUBLISHED = ("PP-OCRv4 recognizer", "MiniLM, int8", "Piper", "MiniLM", "Kokoro")
-SMALL = ("digits_cnn", "PP-OCR classifier", "Silero VAD", "PP-OCRv4 detector")
+PUBLISHED = (
+    "PP-OCRv4 recognizer", "YOLOv8n", "ddddocr detector", "PP-OCRv6 recognizer", "MiniLM, int8", "ddddocr recognizer",
+    "Piper", "MiniLM", "Kokoro, int8", "Piper, high", "Kokoro",
+)  # fmt: skip
+SMALL = ("digits_cnn", "PP-OCR classifier", "Silero VAD", "PP-OCRv4 detector", "PP-OCRv6 detector")
 FORMATS = ("float", "float16", "bfloat16", "int8", "float8e4m3fn", "4-bit")
 APART = ["--use_external_data_format", "--all_tensors_to_one_file"]
 
@@ -93,21 +96,37 @@ def randomizer(source, out):
 
 def published(folder, runs):
     out, ratios = folder / "out" / "model.onnx", []
-    header("Model", "MB", "onnxinit", "ORT randomizer", "Theirs / ours", "Ours / `import onnx`", "Ours, verified")
-    for name in ("7B weights, 4-bit", *PUBLISHED[::-1], *SMALL[::-1]):
+    header("Model", "MB", "onnxinit", "ORT randomizer", "Theirs / ours", "Ours / `import onnx`", "Ours, verified",
+           "Theirs, and one run")  # fmt: skip
+    for name in (*PUBLISHED[::-1], *SMALL[::-1]):
         source = model(folder, name)
-        tools = {"ours": [reinit(source, out, "--no-verify")], "import": [[sys.executable, "-c", "import onnx"]]}
-        calibrated = ["--calibrate"] * (name == "Kokoro")  # It is not finite under the plain rule.
-        slow = {"theirs": [randomizer(source, out)], "verified": [reinit(source, out, *calibrated)]}
-        is_large = nbytes(source) > 1e9
-        found = medians(tools if is_large else tools | slow, out.parent, runs, 2)
-        found |= medians(slow, out.parent, 1) if is_large else {}
+        inputs = folder / "inputs.npz"
+        subprocess.run([*PEERS, "save_inputs", source, inputs], check=True)
+        calibrated = ["--calibrate"] * name.startswith("Kokoro")  # It is not finite under the plain rule.
+        tools = {
+            "ours": [reinit(source, out, "--no-verify")],
+            "theirs": [randomizer(source, out)],
+            "import": [[sys.executable, "-c", "import onnx"]],
+        }
+        checked = {
+            "verified": [reinit(source, out, *calibrated)],
+            "run": [randomizer(source, out), [*PEERS, "run_once", out, inputs]],
+        }
+        found = medians(tools, out.parent, runs, 2) | medians(checked, out.parent, 1 if calibrated else 3)
         ours, theirs = found["ours"][0], found["theirs"][0]
         ratios += [theirs / ours] * (name in PUBLISHED)
         row(name, f"{nbytes(source) / 1e6:,.{0 if name not in SMALL else 1}f}", spelled(*found["ours"]),
             spelled(*found["theirs"]), f"{theirs / ours:.1f}", f"{ours / found['import'][0]:.1f}",
-            f"{found['verified'][0]:.2f} s")  # fmt: skip
+            *(f"{seconds:.2f} s" if peak else "fails" for seconds, peak in map(found.get, checked)))  # fmt: skip
     print(f"\nGeometric mean from 10 to 330 MB: {statistics.geometric_mean(ratios):.2f}")
+
+
+def language_model(folder, runs):
+    out, source = folder / "out" / "model.onnx", model(folder, "7B weights, 4-bit")
+    header("7B weights, 4-bit", "Time and peak memory")
+    row("`reinit --no-verify`", spelled(*medians({"": [reinit(source, out, "--no-verify")]}, out.parent, 3)[""]))
+    row("`reinit`", spelled(*measure([reinit(source, out)], out.parent)))
+    row("ORT randomizer", spelled(*measure([randomizer(source, out)], out.parent)))
 
 
 def formats(folder, runs):
@@ -220,7 +239,7 @@ def in_process(part):
     return lambda folder, runs: subprocess.run([*PEERS, part, folder], check=True)
 
 
-PARTS = {part.__name__: part for part in (published, formats, peers, memory, commands, scaling)}
+PARTS = {part.__name__: part for part in (published, language_model, formats, peers, memory, commands, scaling)}
 PARTS |= {name: in_process(name) for name in ("lsuv", "prelu")}
 
 if __name__ == "__main__":
@@ -230,7 +249,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
-    compileall.compile_dir(HERE.parent / "onnxinit", quiet=1)  # as an install does
+    compileall.compile_dir(HERE.parents[1] / "onnxinit", quiet=1)  # as an install does
     for part in arguments.parts or PARTS:
         PARTS[part](arguments.folder, arguments.runs)
     shutil.rmtree(arguments.folder / "out", ignore_errors=True)

@@ -16,6 +16,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import onnxinit
 
+sys.path.append(str(Path(__file__).parents[1] / "leaks"))  # for export_twins
+
 RAPIDOCR = "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models"
 BLOCK = 32  # 4-bit weights under one scale
 

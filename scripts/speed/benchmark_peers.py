@@ -9,6 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1] / "leaks"))  # for export_twins
+
 BLOCK = 1 << 17
 LONG_SECONDS = 10  # A call that has taken so long is not repeated.
 
@@ -66,6 +68,34 @@ def session(path):
 
     opened = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return opened, {feed.name: np.ones(feed.shape, np.float32) for feed in opened.get_inputs()}
+
+
+def save_inputs(source, path):
+    """The made-up inputs on which the source verifies."""
+    import numpy as np
+
+    from onnxinit.runtime.devices import CPU
+    from onnxinit.runtime.inputs.maker import InputMaker
+    from onnxinit.runtime.inputs.user import UserInputs
+    from onnxinit.runtime.runner import Sessions
+    from onnxinit.storage.load import load
+    from onnxinit.structure.context import Context
+    from onnxinit.verification.run import verify_run
+
+    context = Context(load(source))
+    with Sessions(CPU) as sessions:
+        np.savez(path, **verify_run(sessions.runner(context), None, InputMaker(context, UserInputs()), False).inputs)
+
+
+def run_once(model, inputs):
+    """What a user of the randomizer would do to check its output. A run that takes too long has failed."""
+    import signal
+
+    import numpy as np
+    import onnxruntime
+
+    signal.alarm(6 * LONG_SECONDS)
+    onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, dict(np.load(inputs)))
 
 
 def median_seconds(function, runs=5):
