@@ -25,6 +25,7 @@ def remove_marks(job: Job) -> bool:
 
 def _remove_mark(part: ModelProto | TensorProto, mark: re.Pattern[str]) -> None:
     if isinstance(part.doc_string, str) and WEIGHTLESS in part.doc_string:
+        was_absent = part.doc_string.startswith(WEIGHTLESS)  # An empty one, as skl2onnx writes, stays.
         part.doc_string = mark.sub("", part.doc_string)
-        if not part.doc_string:
+        if was_absent and not part.doc_string:
             part.ClearField("doc_string")

@@ -43,7 +43,8 @@ def remove_values(job: Job, data_files: dict[str, list[str]]) -> NewLedger:
         else:
             blanked.append(finding.stored.key)
     _move_into_model_file(job.model)
-    job.model.proto.doc_string = "-".join(filter(None, [job.model.proto.doc_string, WEIGHTLESS]))
+    proto = job.model.proto
+    proto.doc_string = f"{proto.doc_string}-{WEIGHTLESS}" if proto.HasField("doc_string") else WEIGHTLESS
     _record(job, blanked, data_files)
     ledger = selection.ledger(random)
     return replace(ledger, random={key: checksum for key, checksum in ledger.random.items() if key not in emptied})

@@ -84,3 +84,13 @@ def test_later_layers_allow_for_a_weight_that_is_read_twice():
     model = onnxinit.reinit(build(text, w=(64, 64), v=(64, 64)), calibrate=True, inputs=X).model
     first, second, last = map(rms, run(model, X, "first", "second", "y"))
     assert (first, last) == pytest.approx((1, 1), rel=0.01) and second < 0.1
+
+
+@pytest.mark.parametrize(("samples", "tokens"), [(20_000, 3), (100, 32)])
+def test_a_model_that_predicts_its_length_runs_on_a_few_tokens_if_that_is_long_already(samples, tokens):
+    text = """(int64[1,T] x) => (float[?] y) {
+        e = Gather(table, x)  d = MatMul(e, w)  s = Sigmoid(d)  p = Add(s, one)  l = Mul(p, samples)
+        total = ReduceSum<keepdims=0>(l)  y = Range(zero, total, one) }"""
+    model = build(text, table=noise(16, 8), w=noise(8, 1), samples=float(samples), zero=0.0, one=1.0)
+    assert onnxinit.reinit(model, calibrate=True).verification.input_shapes == {"x": (1, tokens)}
+    assert onnxinit.verify(model).verification.input_shapes == {"x": (1, 32)}

@@ -128,3 +128,12 @@ def test_tensors_that_were_emptied_without_a_mark_are_filled_and_that_is_said():
     result = onnxinit.reinit(model)
     assert "had no values for 'w', 'b'" in result.notes[0]
     assert result.model == onnxinit.reinit(conv_relu()).model
+
+
+@pytest.mark.parametrize("doc_string", [None, "", "A model"])
+def test_strip_and_then_reinit_gives_the_bytes_of_reinit_alone(doc_string):
+    model = conv_relu()
+    if doc_string is not None:
+        model.doc_string = doc_string
+    direct, refilled = (onnxinit.reinit(each, verify=False).model for each in (model, onnxinit.strip(model).model))
+    assert direct.SerializeToString() == refilled.SerializeToString()
