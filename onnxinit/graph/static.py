@@ -53,7 +53,10 @@ def placeholder_shape(node: Node) -> tuple[int, ...] | None:
 def _is_lookup(node: Node) -> bool:
     """Whether a Gather takes rows of a stored matrix by index, rather than one part of a stack."""
     table, indices = origin(node.input(0)), origin(node.input(1))
-    if not table or len(table.sparse_shape or table.shape) != 2 or not (table.is_float or table.bits <= 8):
+    if not table or len(table.sparse_shape or table.shape) != 2:
+        return False
+    may_be_quantized = table.bits <= 8 and table.dtype.kind != "b"  # Booleans are a mask.
+    if not (table.is_float or may_be_quantized):
         return False
     return not indices or bool(indices.shape)
 

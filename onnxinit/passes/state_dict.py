@@ -23,7 +23,7 @@ _VARIANCE = "running_var"
 _TRANSPOSED = re.compile(r"val_\d+|(t|permute|transpose)(_\d+)?")
 _RESHAPED = re.compile(r"(expand|view|reshape|squeeze|unsqueeze)(_\d+)?")
 _LITERAL = re.compile(r"val_\d+")
-_LEGACY_TRANSPOSED = re.compile(r"onnx::\w+_\d+|\d+|val_\d+")
+_NUMBERED = re.compile(r"onnx::\w+_\d+|\d+|val_\d+")
 _WAY_OUT = "Export the trained module again, or train the module that `to_torch` makes of this file."
 
 
@@ -74,7 +74,7 @@ class Export:
         for name in self._used:
             del self.weights[name]
         self._drop_tied_copies()
-        self._require_no_leftover()
+        self._require_no_leftover(sources)
 
     def _spare(self, name: str | None) -> Weight | None:
         """A tensor of the checkpoint that the file has no name for."""
@@ -95,7 +95,7 @@ class Export:
                 sources[stored.name] if _TRANSPOSED.fullmatch(stored.name) and len(sources[stored.name]) == 1 else []
             )
         else:
-            names = _linear_names(layer) if _LEGACY_TRANSPOSED.fullmatch(stored.name) else []
+            names = _linear_names(layer) if _NUMBERED.fullmatch(stored.name) else []
         for name in names:
             if name in self.weights and self.weights[name].shape == stored.shape[::-1]:
                 self.weights[stored.key] = transposed(self._take(name))
@@ -140,7 +140,7 @@ class Export:
             if any(are_equal(self.weights[name], each) for each in placed):
                 del self.weights[name]
 
-    def _require_no_leftover(self) -> None:
+    def _require_no_leftover(self, sources: Mapping[str, list[str]]) -> None:
         """Name the cause where the exporter is that. Any other name that the model lacks is listed later."""
         spare = {name: each for name, each in self.weights.items() if name not in self.known}
         waiting = [each.stored for each in self.analysis.learned if each.stored.key not in self.weights]
@@ -155,15 +155,13 @@ class Export:
                 f"Cannot refit: the exporter seems to have transposed and renamed {some(names)}, and the file does not "
                 f"record to which tensor. {_WAY_OUT}"
             )
-        if spare and (renamed := [stored.key for stored in waiting if _is_made_by_exporter(stored)]):
+        if spare and (
+            renamed := [stored.key for stored in waiting if stored.name in sources or _NUMBERED.fullmatch(stored.name)]
+        ):
             raise OnnxInitError(
                 f"Cannot refit: the model has no {some(spare)}. The exporter has folded tensors into {some(renamed)}, "
-                f"as it does with an LSTM's, and the file does not record how. {_WAY_OUT}"
+                f"and the file does not record how. {_WAY_OUT}"
             )
-
-
-def _is_made_by_exporter(stored: Stored) -> bool:
-    return bool(_LEGACY_TRANSPOSED.fullmatch(stored.name))
 
 
 def _reads_transposed(layer: Layer) -> bool:

@@ -71,6 +71,10 @@ def _with_gradients(measured: Signal, context: Context, maker: InputMaker) -> Si
 
     outputs = list(layer_outputs(context).values())
     sizes = measure_gradients(context, outputs, maker, maker.guesses(BATCH, large=True))
+    if not sizes:
+        raise OnnxInitError(
+            "--backward measures no layer in a branch or a loop, and this model has no other. Leave it out."
+        )
     return with_gradients(measured, [sizes.get(value) for value in outputs])
 
 

@@ -56,7 +56,10 @@ def compare_with_runtime(
         raise CannotRunError(f"ONNX Runtime has to run the model as a check, which fails: {error}.") from error
     if names := not_finite(expected.outputs, context):
         raise OnnxInitError(f"Output {some(names)} is not finite, so it has no gradient. See `onnxinit signal`.")
-    trace = converted.trace(expected.inputs, tensors, ON_CPU, _arrays(expected, taken))
+    try:
+        trace = converted.trace(expected.inputs, tensors, ON_CPU, _arrays(expected, taken))
+    except OnnxInitError as error:  # ONNX Runtime lets an image be smaller than its pooling, and PyTorch does not.
+        raise OnnxInitError(f"{error} {maker.advice()}, or export the model without it.") from error
     outputs = dict(zip(expected.outputs, map(_to_numpy, trace.outputs), strict=True))
     change = largest_change(outputs, expected.outputs, context.output_terms)
     if not change <= MAX_CHANGE:

@@ -124,7 +124,7 @@ class Converted:
                 computed = self._node_of(value)
                 if failure and computed not in interpreter.env:
                     cause = first_line(failure)
-                    raise OnnxInitError(f"PyTorch cannot run {described(node)}: {cause}. {NEXT_STEP}.") from failure
+                    raise OnnxInitError(f"PyTorch cannot run {described(node)}: {cause}.") from failure
                 values[value] = interpreter.env.get(computed)  # type: ignore[arg-type]
         if failure:
             raise failure

@@ -75,3 +75,11 @@ def test_zero_residual_leaves_every_weight_able_to_train(branch):
         net(x).square().mean().backward()
         optimizer.step()
     assert all(each.grad.any() for each in net.parameters())
+
+
+def test_a_model_whose_layers_are_all_in_branches_is_an_error_and_no_empty_column():
+    text = """(float[2,4] x, bool flag) => (float[2,4] y) { y = If(flag) <
+        then_branch = a () => (float[2,4] p) { p = MatMul(x, w) },
+        else_branch = b () => (float[2,4] q) { q = MatMul(x, v) }> }"""
+    with pytest.raises(onnxinit.OnnxInitError, match="no layer in a branch"):
+        onnxinit.signal(build(text, w=(4, 4), v=(4, 4)), backward=True)

@@ -97,3 +97,10 @@ def test_signal_and_verify_agree_on_an_overflow(nodes, gain, layer):
     assert onnxinit.signal(model).overflows_at == layer
     with pytest.raises(onnxinit.OnnxInitError, match="float16's range") if layer else contextlib.nullcontext():
         onnxinit.verify(model)
+
+
+def test_rows_of_a_stored_mask_are_no_layer():
+    text = """(float[2,4] x) => (float[2,4] y) {
+        m = Gather(mask, rows)  p = MatMul(x, w)  y = Where(m, p, x) }"""
+    model = build(text, mask=np.tri(4, dtype=bool), rows=[1, 3], w=(4, 4))
+    assert [layer.op_type for layer in onnxinit.signal(model).layers] == ["MatMul"]
