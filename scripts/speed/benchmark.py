@@ -18,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -209,6 +210,44 @@ def commands(folder, runs):
         row(f"`{' '.join([function.replace('_', '-'), *words])}`", *cells)
 
 
+def jobs(folder, runs):
+    """Those that take more than one model's path."""
+    out, names = folder / "out" / "model.onnx", ("YOLOv8n", "Piper, high", "ViT")
+    converter = [*map(str, PEERS), "lacks_softmax", "{model}"]
+    rows = {"`to_torch`": [], "`reduce`": [], "`reinit`, a folder of two copies": [], "The gate, 20 samples": []}
+    for name in names:
+        source, pair, samples = model(folder, name), folder / "pair", folder / "samples"
+        for each in (pair, samples):
+            shutil.rmtree(each, ignore_errors=True)
+            each.mkdir()
+        subprocess.run([*PEERS, "save_inputs", source, samples / "0.npz"], check=True)
+        for number in range(1, 20):
+            shutil.copy(samples / "0.npz", samples / f"{number}.npz")
+        for copy in ("a.onnx", "b.onnx"):
+            shutil.copy(source, pair / copy)
+        report, fresh, command = out.with_suffix(".zip"), out.with_name("pair"), BIN / "onnxinit"
+        gate = ["verify", source, "--against", source, "--tolerance", 0.05, "--input", samples]
+        timed = [
+            (
+                [sys.executable, "-c", f"import onnxinit; onnxinit.to_torch({str(source)!r})"],
+                partial(in_api, "to_torch", source),
+            ),
+            (
+                [command, "reduce", source, "-o", report, "--", *converter],
+                partial(in_api, "reduce", source, check=converter, output=report),
+            ),
+            ([command, "reinit", pair, "-o", fresh], partial(in_api, "reinit_all", pair, output=fresh)),
+            ([command, *gate], partial(in_api, "verify", source, against=source, tolerance=0.05, inputs=samples)),
+        ]
+        for cells, (line, call) in zip(rows.values(), timed, strict=True):
+            seconds, peak = measure([line], out.parent)
+            api = call() if peak else None
+            cells.append(f"{seconds:.1f}, {api[0]:.1f}" if api else "refused")
+    header("CLI, API", *names)
+    for label, cells in rows.items():
+        row(label, *cells)
+
+
 def scaling(folder, runs):
     out = folder / "out" / "model.onnx"
     out.parent.mkdir(exist_ok=True)
@@ -239,7 +278,7 @@ def in_process(part):
     return lambda folder, runs: subprocess.run([*PEERS, part, folder], check=True)
 
 
-PARTS = {part.__name__: part for part in (published, language_model, formats, peers, memory, commands, scaling)}
+PARTS = {part.__name__: part for part in (published, language_model, formats, peers, memory, commands, jobs, scaling)}
 PARTS |= {name: in_process(name) for name in ("lsuv", "prelu")}
 
 if __name__ == "__main__":

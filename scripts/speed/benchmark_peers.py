@@ -98,6 +98,14 @@ def run_once(model, inputs):
     onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, dict(np.load(inputs)))
 
 
+def lacks_softmax(model):
+    """A converter that fails, for `reduce`."""
+    import onnx
+
+    if any(node.op_type == "Softmax" for node in onnx.load(model, load_external_data=False).graph.node):
+        sys.exit("Softmax is not supported.")
+
+
 def median_seconds(function, runs=5):
     function()
     times = []
