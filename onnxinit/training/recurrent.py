@@ -48,7 +48,10 @@ def run(
             blocks = tensor.chunk(len(gates))
             parameters.append(torch.cat([blocks[gate] for gate in gates]))
     zeros = x.new_zeros(directions, x.shape[BATCH_AXIS], size)
-    first = [zeros if state is None else state for state in (*states, None, None)[: 2 if gates == LSTM_GATES else 1]]
+    # PyTorch's kernels check no shape, and write outside their memory if one is wrong. These raise instead.
+    x = x.expand(-1, -1, w.shape[-1])
+    given = (*states, None, None)[: 2 if gates == LSTM_GATES else 1]
+    first = [zeros if state is None else state.expand_as(zeros).contiguous() for state in given]
     settings: tuple[Any, ...] = (parameters, b is not None, 1, 0.0, torch.is_grad_enabled(), directions == 2)
     is_reversed = direction == "reverse"
 

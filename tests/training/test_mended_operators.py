@@ -92,3 +92,14 @@ def test_a_parameter_that_starts_on_its_bound_gets_a_gradient():
     torch.nn.init.ones_(net.g)
     net(torch.ones(2, 4)).sum().backward()
     assert net.g.grad.all()
+
+
+@pytest.mark.parametrize(("layer", "gates"), [("LSTM<", 4), ("GRU<linear_before_reset=1, ", 3)])
+def test_a_start_state_that_is_stored_for_one_sample_serves_them_all(layer, gates):
+    text = f"""(float[1,5,3] x) => (float[1,4] y) {{ t = Transpose<perm=[1,0,2]>(x)
+        steps, last = {layer}hidden_size=4>(t, w, r, , , h)  y = Squeeze(last, first) }}"""
+    model = build(text, w=noise(1, 4 * gates, 3), r=noise(1, 4 * gates, 4), h=noise(1, 1, 4), first=[0])
+    net, x = onnxinit.to_torch(model), noise(32, 5, 3)
+    expected = np.concatenate([run(model, {"x": sample[None]})[0] for sample in x])
+    assert net.wiring.can_stretch
+    np.testing.assert_allclose(net(torch.tensor(x)).detach(), expected, atol=1e-5)
