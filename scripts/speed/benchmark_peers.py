@@ -84,7 +84,8 @@ def save_inputs(source, path):
 
     context = Context(load(source))
     with Sessions(CPU) as sessions:
-        np.savez(path, **verify_run(sessions.runner(context), None, InputMaker(context, UserInputs()), False).inputs)
+        runner = sessions.runner(context)
+        np.savez(path, **verify_run(runner, runner, InputMaker(context, UserInputs()), is_ours=False).inputs)
 
 
 def run_once(model, inputs):
