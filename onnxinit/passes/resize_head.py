@@ -118,6 +118,8 @@ def _chosen_last_layers(job: Job, weights: dict[Node, list[Finding]]) -> list[No
     heads = [node for node in walks.last_of(job.context.graph.nodes, weights) if node.facts.layout != "table"]
     chosen = [node for node in heads if not job.selection.chosen.isdisjoint(weights[node])]
     if heads and not chosen:
+        if not job.shared.prefix:  # In a folder, a pattern may be meant for another file.
+            job.choice.require_used()
         raise OnnxInitError(
             f"--classes redraws the last layer, {heads[-1].name!r}. Choose it with --only, and do not --keep it."
         )

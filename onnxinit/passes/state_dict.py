@@ -146,8 +146,8 @@ class Export:
         waiting = [each.stored for each in self.analysis.learned if each.stored.key not in self.weights]
         if norms := [name.rpartition(".")[0] for name in spare if name.endswith(f".{_VARIANCE}")]:
             raise OnnxInitError(
-                f"Cannot refit: the exporter has folded the BatchNorm {some(norms)} into a layer, and the file does "
-                f"not record into which, or with what epsilon. {_WAY_OUT}"
+                f"Cannot refit: the exporter has folded the BatchNorm {some(norms)} into a layer. The file lacks "
+                f"the record of that, or the bias that it needs. {_WAY_OUT}"
             )
         shapes = {stored.shape[::-1] for stored in waiting if len(stored.shape) == 2}
         if names := [name for name, each in spare.items() if each.shape in shapes]:
@@ -155,9 +155,14 @@ class Export:
                 f"Cannot refit: the exporter seems to have transposed and renamed {some(names)}, and the file does not "
                 f"record to which tensor. {_WAY_OUT}"
             )
-        if spare and (
-            renamed := [stored.key for stored in waiting if stored.name in sources or _NUMBERED.fullmatch(stored.name)]
-        ):
+        shared = {each.stored.size for each in self.analysis.learned if len(each.readers) > 1}
+        if names := [name for name, each in spare.items() if np.prod(each.shape) in shared]:
+            raise OnnxInitError(
+                f"Cannot refit: the model has no {some(names)}. The exporter seems to have merged layers with equal "
+                f"weights, as copies of one layer have before training. {_WAY_OUT}"
+            )
+        renamed = [stored.key for stored in waiting if stored.name in sources or _NUMBERED.fullmatch(stored.name)]
+        if spare and renamed:
             raise OnnxInitError(
                 f"Cannot refit: the model has no {some(spare)}. The exporter has folded tensors into {some(renamed)}, "
                 f"and the file does not record how. {_WAY_OUT}"

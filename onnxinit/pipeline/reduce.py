@@ -73,6 +73,8 @@ def reduce(
     # Find the fault, and cut.
     fault = Fault(checker, options.fault.pattern(), source.graph)
     case = fault.find([case] if check else _also_on_zeros(case))
+    if check and not callable(check):
+        fault.require_caused_by_model()
     smallest, is_interrupted = _cut(case, fault, progress)
 
     # Remove what is private, audit what is left, and publish it.

@@ -51,6 +51,20 @@ class Fault:
         self.first = failure
         return case
 
+    def require_caused_by_model(self) -> None:
+        """A command with a typo in it says just the same when there is no model to read."""
+        assert self.first
+        if self._pattern or not self.first.output.strip():
+            return
+        with scratch_folder() as empty:
+            self.checks += 1
+            is_unchanged = self._check(empty) == self.first
+        if is_unchanged:
+            raise OnnxInitError(
+                f"The command fails in the same way with no model, with {describe(self.first)}. Correct the command, "
+                "or pass --match if that is the fault."
+            )
+
     def is_in(self, case: Case) -> bool:
         return self._is_same(self._run_on(case))
 

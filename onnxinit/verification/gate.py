@@ -159,7 +159,7 @@ class Gate:
         total = self._totals[name]
         where = self._worst_of_output[name][1]
         if total.change == math.inf:
-            raise failure(f"output {name!r} cannot be held against {self._others} {where}")
+            raise failure(f"output {name!r} cannot be compared with {self._others} {where}")
         if total.distance > tolerance:
             found = f"output {name!r} is {total.distance:.3g} away from {self._others} {where}"
         else:
@@ -176,7 +176,9 @@ class Gate:
     def _require_agreement(self, least: float) -> None:
         for name, total in self._totals.items():
             if total.change == math.inf:
-                raise failure(f"output {name!r} cannot be held against {self._others} {self._worst_of_output[name][1]}")
+                raise failure(
+                    f"output {name!r} cannot be compared with {self._others} {self._worst_of_output[name][1]}"
+                )
         shares = {name: share for name, total in self._totals.items() if (share := total.agreeing.ratio) is not None}
         if not shares:
             self._run.doubt("It runs, but no output holds classes or detections to agree on. Pass --tolerance instead")

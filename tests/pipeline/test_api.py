@@ -43,6 +43,7 @@ def test_no_seed_draws_one_and_reports_it():
         ({"keep": [1]}, "`keep` cannot take this list. Pass a string or several"),
         ({"device": 0}, "`device` cannot take this int"),
         ({"scheme": 3}, "`scheme` cannot take this int"),
+        ({"inputs": {"x": [[1, 2], [3]]}}, "`inputs` cannot take this list. Pass NumPy arrays"),
         ({"input_shapes": {"x": "1,16"}}, "`input_shapes` cannot take this str"),
     ],
 )
@@ -193,3 +194,9 @@ def test_nor_in_a_folder_s_configuration(tmp_path):
         "num_labels": 2,
         "hidden_size": 10,
     }
+
+
+def test_layers_that_were_merged_before_training_are_named_as_the_cause():
+    model = build("(float[1,8] x) => (float[1,8] y) { a = MatMul(x, first)  y = MatMul(a, first) }", first=(8, 8))
+    with pytest.raises(OnnxInitError, match=r"no 'second'.*merged layers with equal weights"):
+        onnxinit.refit(model, {"first": noise(8, 8), "second": noise(8, 8, seed=1)})

@@ -161,3 +161,9 @@ sys.exit(1)"""
 def _hear_ctrl_c():
     """A job in the background starts with it ignored."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def test_a_command_with_a_typo_is_no_fault_of_the_model(tmp_path):
+    with pytest.raises(OnnxInitError, match=r"the same way with no model.*can't open file"):
+        onnxinit.reduce(chain("after = Erf(before)"), [sys.executable, "absent.py", "{model}"], tmp_path / "r.zip")
+    assert not list(tmp_path.iterdir())

@@ -42,5 +42,5 @@ def shape_text(shape: Sequence[int] | None) -> str:
 
 def percent(share: float) -> str:
     if share == math.inf:
-        return "any measure"
+        return "an unknown amount"
     return f"{100 * share:.3g}%" if share < 9 else f"{share:.3g} times their size"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnxinit.errors import OnnxInitError, some
+from onnxinit.errors import OnnxInitError, some, wrong_type
 from onnxinit.graph.nodes import Graph
 from onnxinit.graph.shapes import dtype, fits, shape_of
 from onnxinit.graph.stored import Array
@@ -98,7 +98,10 @@ class Samples:
             return partial(read_arrays, Path(value), name, self._graph)  # Mapped anew, a stack stays out of memory.
         if self._is_path(name, value):
             return read_arrays(Path(value), name, self._graph).copy
-        return {name: np.asarray(value)}.copy
+        try:
+            return {name: np.asarray(value)}.copy
+        except TypeError, ValueError, RuntimeError:  # PyTorch refuses a tensor that is on a device or has a gradient.
+            raise wrong_type("inputs", value, "NumPy arrays, as from `tensor.detach().cpu().numpy()`") from None
 
     def _unstack(self, name: str, readers: list[Reader]) -> Iterator[Sample]:
         def read() -> dict[str, Array]:
@@ -172,6 +175,6 @@ def read_user_inputs(graph: Graph, options: RunOptions, of_family: Iterable[str]
     samples = Samples(graph, options, of_family)
     if samples.are_several:
         raise OnnxInitError(
-            f"The input holds several samples, which only `verify` takes. Pass one, such as {samples.first.name}."
+            "The input holds several samples, which only `verify` takes. Save one by itself, and pass that."
         )
     return samples.first.user
