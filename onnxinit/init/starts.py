@@ -24,8 +24,10 @@ def must_be_positive(layer: Node) -> bool:
 
 
 def off_the_kink(analysis: Analysis, finding: Finding, neutral: float) -> float:
-    """Return the nearest start at which an Abs, a Relu or a clamp that reads the value passes its gradient."""
-    first = next((hop for hop in finding.uses[0].hops() if hop.node and not walks.moves(hop.node)), None)
+    """Return the nearest start at which an Abs, a Relu, a clamp or a power that reads the value passes its gradient."""
+    if neutral == 0 and any(map(_is_base_of_power, finding.uses)):  # At zero, its gradient is zero or infinite.
+        return KINK_MARGIN
+    first = _first_arithmetic(finding.uses[0])
     if not first or not first.node or not first.onward:
         return neutral
     if first.node.has(Trait.ABSOLUTE, Trait.RECTIFIES):
@@ -35,6 +37,15 @@ def off_the_kink(analysis: Analysis, finding: Finding, neutral: float) -> float:
         return neutral
     margin = min(KINK_MARGIN, (high - low) / 2)
     return low + margin if neutral <= low else high - margin
+
+
+def _first_arithmetic(use: Use) -> Use | None:
+    return next((hop for hop in use.hops() if hop.node and not walks.moves(hop.node)), None)
+
+
+def _is_base_of_power(use: Use) -> bool:
+    first = _first_arithmetic(use)
+    return bool(first and first.node and first.node.has(Trait.RAISES) and first.slot == 0)
 
 
 def _bounds(analysis: Analysis, node: Node, use: Use) -> tuple[float, float]:

@@ -101,7 +101,8 @@ def _require_no_cut(context: Context, trace: Trace, cut_off: list[Stored]) -> No
         return [node for value in values for node, _ in readers(value) if not node.scope.parent]
 
     def passes(node: Node) -> bool:
-        return bool(node.bodies) or any(has_gradient(trace.values.get(value)) for value in node.outputs if value)
+        used = (value for value in node.outputs if value and (value.readers or value.is_output))
+        return bool(node.bodies) or all(has_gradient(trace.values.get(value)) for value in used)
 
     values = {holding.stored: holding.values for holding in context.graph.holdings}
     for stored in cut_off:

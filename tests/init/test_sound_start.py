@@ -81,6 +81,12 @@ def test_no_value_starts_on_a_kink_or_a_bound(read, use, low, high):
     assert low < after.min() and after.max() < high
 
 
+def test_the_base_of_a_root_starts_off_zero_where_its_gradient_is_infinite():
+    text = """(float[4,16] x) => (float[4,16] y) {
+        m = MatMul(x, w)  a = Add(m, p)  k = Pow(p, half)  y = Sub(a, k) }"""
+    assert fresh(build(text, w=(16, 16), p=(16,), half=0.5))["p"].min() > 0
+
+
 def test_a_start_tells_nothing_of_a_learned_bound():
     text = "(float[4,16] x) => (float[4,16] y) { m = MatMul(x, w)  k = Max(p, bound)  y = Mul(m, k) }"
     first, second = (fresh(build(text, w=(16, 16), p=(16,), bound=bound))["p"] for bound in (1.2345678, 2.7182512))
