@@ -93,11 +93,13 @@ def refit(
 
 def _as_exported(job: Job, weights: Mapping[str, Weight]) -> tuple[dict[str, Weight], tuple[str, ...]]:
     """Return a checkpoint's tensors as the file has them, and what that took."""
-    weights = under_own_names(weights, _keys(job))
-    if _keys(job).keys() >= weights.keys():
+    known = _keys(job)
+    weights = under_own_names(weights, known)
+    if known.keys() >= weights.keys():
         return weights, ()
     job.run([functools.partial(unmerge, names={*weights, *map(bare, weights)})])
-    export = Export(job.analysis, under_own_names(weights, _keys(job)), _keys(job))
+    known = _keys(job)  # with the new copies
+    export = Export(job.analysis, under_own_names(weights, known), known)
     export.redo()
     return export.weights, tuple(export.redone)
 
