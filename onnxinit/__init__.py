@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
+    from onnxinit.compare.terms import Task as Task
     from onnxinit.draw.rules import FactorType as FactorType
     from onnxinit.draw.rules import FanRule as FanRule
     from onnxinit.draw.rules import RndType as RndType
@@ -30,9 +31,15 @@ if TYPE_CHECKING:
     from onnxinit.pipeline.strip import strip as strip
     from onnxinit.pipeline.to_torch import to_torch as to_torch
     from onnxinit.pipeline.verify import verify as verify
-    from onnxinit.results import *  # noqa: F403
+    from onnxinit.results.checks import *  # noqa: F403
+    from onnxinit.results.reports import *  # noqa: F403
+    from onnxinit.results.rewrites import *  # noqa: F403
+    from onnxinit.results.runs import *  # noqa: F403
+    from onnxinit.results.signals import *  # noqa: F403
+    from onnxinit.results.training import *  # noqa: F403
 else:
     _NAMES = {
+        "compare.terms": "Task",
         "draw.rules": "FactorType FanRule RndType Rule Scheme",
         "errors": "CannotRunError OnnxInitError",
         "pipeline.folder": "inspect_all reinit_all strip_all verify_all",
@@ -45,10 +52,13 @@ else:
         "pipeline.strip": "strip",
         "pipeline.to_torch": "to_torch",
         "pipeline.verify": "verify",
-        "results": "Action Evidence Status Task Audit Inspection LayerGain LayerSignal OutputReport PreluResult "
-        "Noise ReduceResult ReinitResult ReluReport Scrubbed "
-        "Anonymized Disclosure FolderResult NormReport RefitResult Timing Trainable "
-        "SampleReport Signal StripResult Survivor TensorReport Verification VerifyResult",
+        "results.checks": "Audit FolderResult SampleReport Survivor Timing VerifyResult",
+        "results.reports": "Noise ReduceResult",
+        "results.rewrites": "Action Anonymized Disclosure Evidence Inspection LayerGain NormReport PreluResult "
+        "ReinitResult ReluReport Scrubbed StripResult TensorReport",
+        "results.runs": "OutputReport Status Verification",
+        "results.signals": "LayerSignal Signal",
+        "results.training": "RefitResult Trainable",
     }
     _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
     __all__ = sorted(_MODULES)

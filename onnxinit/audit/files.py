@@ -17,7 +17,7 @@ from onnxinit.audit.raw import Needles, chunks_of
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.index import index
 from onnxinit.graph.stored import Stored
-from onnxinit.results import Survivor
+from onnxinit.results.checks import Survivor
 from onnxinit.storage.load import load
 from onnxinit.storage.text import BINARY_START, UTF16_MARKS, text_format
 

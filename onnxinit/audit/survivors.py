@@ -12,7 +12,7 @@ from onnxinit.constants.round_numbers import ALONE, FEW, Precision
 from onnxinit.graph.nodes import Graph
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import Role
-from onnxinit.results import Survivor
+from onnxinit.results.checks import Survivor
 from onnxinit.storage import recipe
 from onnxinit.structure.constancy import LABELS, Constancy
 from onnxinit.structure.context import Context

@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxinit.cli.text import plain, shortened
 from onnxinit.errors import OnnxInitError
-from onnxinit.results import Signal
+from onnxinit.results.signals import Signal
 from onnxinit.runtime.inputs.files import input_files
 from onnxinit.runtime.inputs.samples import Inputs
 from onnxinit.storage.load import load

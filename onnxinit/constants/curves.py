@@ -96,13 +96,15 @@ def is_window(values: Array, error: Array) -> bool:
     if len(inside) < 2 * MAX_COSINES or np.ptp(values) < MIN_TAPER * peak or peak > MAX_PEAK:
         return False
     body = slice(inside[0], inside[-1] + 1)
-    values, errors, size = values[body] / peak, error[body] / peak + COMPUTED, body.stop - body.start
+    values, errors, size = values[body] / peak, error[body] / peak + COMPUTED, int(body.stop - body.start)
     noise = 2 * errors[abs(values).argmax()]
     # Symmetric or periodic, with its zeros or without: twice the centre, and the period.
     for twice_centre, period in ((size - 1, size - 1), (size - 1, size + 1), (size, size), (size - 1, size)):
-        waves = np.cos(np.outer(2 * np.arange(size) - twice_centre, np.arange(MAX_COSINES) * math.pi / period))
         for power in (1, 2):
             allowed = power * (errors + noise)
+            if not _is_symmetric(values**power, allowed, twice_centre):
+                continue
+            waves = np.cos(np.outer(2 * np.arange(size) - twice_centre, np.arange(MAX_COSINES) * math.pi / period))
             weights = np.linalg.lstsq(waves / allowed[:, None], values**power / allowed)[0]
             if (abs(waves @ weights - values**power) <= allowed).all():
                 height = peak * abs(weights.sum()) ** (1 / power)
@@ -112,6 +114,13 @@ def is_window(values: Array, error: Array) -> bool:
                 if is_plain and shares[1] and is_round(heights, noise * heights, SUPPORTED).any():
                     return True
     return False
+
+
+def _is_symmetric(values: Array, allowed: Array, twice_centre: int) -> bool:
+    """Every sum of cosines about this centre is. Testing that is much faster than fitting them."""
+    paired = slice(twice_centre - len(values) + 1, None)
+    values, allowed = values[paired], allowed[paired]
+    return bool((abs(values - values[::-1]) <= allowed + allowed[::-1]).all())
 
 
 def is_bell(values: Array, error: Array) -> bool:

@@ -4,7 +4,9 @@ It does not bound what a table reveals, so it keeps nothing. It spares nearly ev
 says which of the replaced values may have been constants.
 """
 
+import math
 import zlib
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -24,6 +26,7 @@ from onnxinit.constants.round_numbers import (
 FIT = 0.01  # how closely four neighbours must lie on a curve. One run of noise in fifty does.
 LOOSE_FIT = 0.05  # the most that rounding excuses
 MANY_RUNS = 200  # enough to rule out luck at the loose fit
+MAX_RUNS = 4096  # enough to tell the share of those that fit to within 1%
 MIN_SHARE = 0.3  # of the runs. The rest may be corners, or waves too fast for their axis.
 MIN_SAVED_BYTES = 10  # Compressing noise saves a few by chance.
 SMALL = 64  # values, too few to show an order
@@ -55,7 +58,7 @@ def is_noise_at_a_glance(run: list[float], width: int) -> bool:
 def is_noise(values: Array, precision: Precision) -> bool:
     """Values are not noise if they lie on curves or on a circle, or are plain numbers in a regular order."""
     table = distinct_part(values).astype(np.float64)
-    sizes, first = np.unique(abs(table), return_index=True)
+    sizes, first = _first_occurrences(abs(table).ravel())
     if (
         _size_once(table, len(sizes)) <= FEW
         or _lie_on_curves(table, first, precision)
@@ -68,6 +71,15 @@ def is_noise(values: Array, precision: Precision) -> bool:
         return False
     plain = len(sizes) <= FEW or not precision.eps or np.mean(odds <= ALONE) > 0.5
     return not (plain and _compresses(table))
+
+
+def _first_occurrences(values: Array) -> tuple[Array, Array]:
+    """As `np.unique` with `return_index`, whose stable sort takes five times as long."""
+    order = np.argsort(values)
+    ordered = values[order]
+    is_start = np.append(True, (ordered[1:] != ordered[:-1]) & ~np.isnan(ordered[:-1]))
+    starts = np.flatnonzero(is_start)
+    return ordered[starts], np.minimum.reduceat(order, starts)
 
 
 def hints_at_formula(values: Array, precision: Precision) -> bool:
@@ -112,14 +124,18 @@ def _lie_on_curves(table: Array, first: Array, precision: Precision) -> bool:
 
     Only a value's first occurrence counts, since a gathered or tiled table of noise repeats its runs.
     """
-    is_new = np.zeros(table.shape, bool)
-    is_new.flat[first] = True
-    for axis in range(table.ndim):
-        lines, new = np.moveaxis(table, axis, 0), np.moveaxis(is_new, axis, 0)
-        for lag in (lag for lag in (1, 2) if len(lines) > 3 * lag):
-            windows = [slice(start * lag, len(lines) - (3 - start) * lag) for start in range(4)]
-            counted = new[windows[1]] & new[windows[2]] & (lines[windows[0]] != 0) & (lines[windows[3]] != 0)
-            a, b, c, d = (lines[window][counted] for window in windows)
+    flat = table.ravel()
+    is_new = np.zeros(flat.size, bool)
+    is_new[first] = True
+    first = first[:: len(first) // MAX_RUNS + 1]  # They are in the order of their values, so these lie all over.
+    for axis, length in enumerate(table.shape):
+        stride = math.prod(table.shape[axis + 1 :])
+        places = first // stride % length
+        for lag in (lag for lag in (1, 2) if length > 3 * lag):
+            step = lag * stride
+            at = first[(lag <= places) & (places < length - 2 * lag)]  # where each run has its second value
+            at = at[is_new[at + step] & (flat[at - step] != 0) & (flat[at + 2 * step] != 0)]
+            a, b, c, d = (flat[at + offset * step] for offset in (-1, 0, 1, 2))
             # Rounding excuses a miss. In a coarse type it would excuse noise too, so there it has a limit.
             span = (abs(a - b) + abs(c - d)) / 2
             most = np.inf if precision.eps == SINGLE_EPS else LOOSE_FIT if len(a) > MANY_RUNS else FIT
@@ -150,6 +166,11 @@ def _compresses(table: Array) -> bool:
     def cost(quantized: Array) -> int:
         return len(zlib.compress(quantized.tobytes())) - overhead
 
-    shuffled = cost(np.random.default_rng(0).permutation(ranks.ravel()))
+    shuffled = cost(ranks.ravel()[_shuffled_places(ranks.size)])
     orders = (order for run in (ranks.ravel(), ranks.T.ravel()) for order in (run, np.diff(run, prepend=run[:1])))
     return any(cost(order) <= min(shuffled / 2, shuffled - MIN_SAVED_BYTES) for order in orders)
+
+
+@lru_cache(maxsize=FEW)  # The blocks of a model's tensors have few sizes.
+def _shuffled_places(count: int) -> Array:
+    return np.random.default_rng(0).permutation(count)

@@ -184,7 +184,7 @@ def _paired_formulas(table: Array, precision: Precision) -> Recipe | None:
 def rebuild_integers(table: Array, precision: Precision) -> Recipe | None:
     """Whole multiples of a round unit, or a few levels, in an order that repeats or counts up."""
     levels = distinct(table)
-    gaps = np.diff(distinct(np.append(abs(levels), 0)))
+    gaps = np.diff(distinct(np.append(abs(levels), np.zeros(1))))
     unit = abs(levels).max() / np.rint(abs(levels).max() / gaps.min())
     wholes, errors = np.rint(levels / unit), precision.error(levels) + COMPUTED * abs(levels)
     on_grid = (abs(levels - wholes * unit) <= 2 * errors).all() and (errors < unit / MAX_PARTS).all()

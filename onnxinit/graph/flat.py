@@ -57,13 +57,14 @@ class Flattener:
         domain = node.proto.domain if node.proto.domain != "ai.onnx" else ""
         proto = into.node.add(op_type=node.proto.op_type, domain=domain, input=inputs, output=outputs)
         for name, attribute in node.attributes.items():
-            copy = proto.attribute.add(name=name, type=attribute.type)
             if name in node.bodies:
+                copy = proto.attribute.add(name=name, type=attribute.type)
                 for body in node.bodies[name]:
                     self.scope(body, copy.g if attribute.type == AttributeProto.GRAPH else copy.graphs.add())
             else:
-                copy.CopyFrom(attribute)
-                copy.name = name
+                proto.attribute.append(attribute)
+                if node.call:  # The caller's attribute may have another name.
+                    proto.attribute[-1].name = name
         return proto
 
 

@@ -18,7 +18,7 @@ from onnxinit.init.layers import Layer
 from onnxinit.init.modifiers import RESCUING_JITTER, add_jitter
 from onnxinit.init.plan import Plan
 from onnxinit.init.scalable import scalable_layers
-from onnxinit.results import LayerGain
+from onnxinit.results.rewrites import LayerGain
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.outputs import not_finite
 from onnxinit.runtime.probe.float32 import dequantize

@@ -2,7 +2,7 @@
 
 from onnxinit.init.modifiers import JITTERED
 from onnxinit.init.plan import Plan
-from onnxinit.results import Action, TensorReport
+from onnxinit.results.rewrites import Action, TensorReport
 from onnxinit.storage.tensors import name_of
 from onnxinit.verdicts.findings import Finding
 

@@ -16,7 +16,7 @@ from onnxinit.init.masks import mask_depth
 from onnxinit.init.plan import Plan
 from onnxinit.init.stand_in_layers import adjustable_layers, shifted_later
 from onnxinit.ops.facts import DRAWN, Kind, Role
-from onnxinit.results import Disclosure, MeasuredOn
+from onnxinit.results.rewrites import Disclosure, MeasuredOn
 from onnxinit.runtime.inputs.maker import Guess, InputMaker
 from onnxinit.runtime.probe.graph import Tap, TapPoint
 from onnxinit.runtime.probe.observe import observe

@@ -14,7 +14,7 @@ from onnxinit.ops.facts import Kind, Role
 from onnxinit.ops.table import OPERATORS, facts_of
 from onnxinit.passes.job import Job
 from onnxinit.passes.scrub import parts
-from onnxinit.results import Anonymized
+from onnxinit.results.rewrites import Anonymized
 from onnxinit.storage.tensors import bodies, graphs_in, sparse_indices, tensors
 from onnxinit.verdicts.findings import Analysis
 

@@ -12,7 +12,7 @@ from onnxinit.init.layers import Layer, find_layers
 from onnxinit.ops.facts import Kind, Trait
 from onnxinit.passes.editor import Editor
 from onnxinit.passes.job import Job
-from onnxinit.results import NormReport
+from onnxinit.results.rewrites import NormReport
 from onnxinit.structure.context import Context
 
 # How PyTorch's legacy and dynamo exporters name the bias that comes of folding

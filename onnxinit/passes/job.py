@@ -6,7 +6,7 @@ from onnxinit.init.choice import Choice
 from onnxinit.init.history import History
 from onnxinit.init.selection import Selection, Shared, select
 from onnxinit.options import Options
-from onnxinit.results import Anonymized, NormReport, ReluReport, Scrubbed
+from onnxinit.results.rewrites import Anonymized, NormReport, ReluReport, Scrubbed
 from onnxinit.runtime.devices import Device
 from onnxinit.runtime.inputs.samples import read_user_inputs
 from onnxinit.runtime.inputs.user import UserInputs

@@ -14,7 +14,7 @@ from onnxinit.ops.facts import Kind, Trait
 from onnxinit.passes.editor import Editor
 from onnxinit.passes.job import Job
 from onnxinit.passes.prelu_obstacles import find_obstacle
-from onnxinit.results import ReluReport
+from onnxinit.results.rewrites import ReluReport
 from onnxinit.runtime.probe.shapes import observe_shapes
 from onnxinit.storage.tensors import dtype_of
 from onnxinit.structure.channels import Channels, find_channels

@@ -9,7 +9,7 @@ from typing import Any
 from onnx import GraphProto, ModelProto
 
 from onnxinit.passes.job import Job
-from onnxinit.results import Scrubbed
+from onnxinit.results.rewrites import Scrubbed
 from onnxinit.storage.tensors import bodies, tensors
 
 _TRACE_KEYS = re.compile(r"stack_?trace|traceback|fx_node|call_?stack", re.IGNORECASE)

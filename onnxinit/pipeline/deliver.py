@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from onnxinit.errors import OnnxInitError, wrong_type
 from onnxinit.options import Options
 from onnxinit.passes.job import Job
-from onnxinit.results import Verification
+from onnxinit.results.runs import Verification
 from onnxinit.runtime.devices import Device
 from onnxinit.runtime.inputs.files import input_files
 from onnxinit.storage import paths, recipe

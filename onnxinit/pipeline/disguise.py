@@ -23,7 +23,7 @@ from onnxinit.reduction.fault import Failure, Fault
 from onnxinit.reduction.marks import MarkedHistory
 from onnxinit.reduction.noise import Likeness, adopt_lone_codes, fill_with_codes, give_rough_sizes, noise_for
 from onnxinit.reduction.search import chunk_sizes
-from onnxinit.results import Noise
+from onnxinit.results.reports import Noise
 from onnxinit.runtime.inputs.maker import Arrays, Guess, InputMaker
 from onnxinit.runtime.inputs.user import UserInputs
 from onnxinit.storage import recipe

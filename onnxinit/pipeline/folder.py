@@ -17,7 +17,8 @@ from onnxinit.pipeline.public import public
 from onnxinit.pipeline.reinit import reinit, reinit_file
 from onnxinit.pipeline.strip import strip, strip_file
 from onnxinit.pipeline.verify import search_for, verify, verify_file
-from onnxinit.results import FolderResult, Inspection, ReinitResult, StripResult, Survivor, VerifyResult
+from onnxinit.results.checks import FolderResult, Survivor, VerifyResult
+from onnxinit.results.rewrites import Inspection, ReinitResult, StripResult
 from onnxinit.storage.folder_output import FolderOutput, output_names
 from onnxinit.storage.folders import Folder, Models
 from onnxinit.storage.load import load

@@ -14,7 +14,7 @@ from onnxinit.options import Options, Patterns
 from onnxinit.passes.order import COMPLETING, edits
 from onnxinit.pipeline.family import Member
 from onnxinit.pipeline.public import public
-from onnxinit.results import Inspection
+from onnxinit.results.rewrites import Inspection
 from onnxinit.storage.load import ModelLike
 from onnxinit.structure.unscaled import Unscaled
 from onnxinit.verdicts.findings import Finding

@@ -17,7 +17,7 @@ from onnxinit.passes.prelu import swap_relus, why_none_swapped
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member, select_as_it_is
 from onnxinit.pipeline.public import public
-from onnxinit.results import PreluResult
+from onnxinit.results.rewrites import PreluResult
 from onnxinit.runtime.inputs.samples import Inputs
 from onnxinit.runtime.inputs.user import InputShapes, UserInputs
 from onnxinit.runtime.runner import Runner

@@ -22,7 +22,7 @@ from onnxinit.reduction.edges import complete_inputs, run
 from onnxinit.reduction.fault import Check, Fault, describe
 from onnxinit.reduction.runtime_check import run_in_runtime
 from onnxinit.reduction.search import Search
-from onnxinit.results import ReduceResult
+from onnxinit.results.reports import ReduceResult
 from onnxinit.runtime.inputs.files import input_files
 from onnxinit.runtime.inputs.samples import Inputs, read_user_inputs
 from onnxinit.runtime.inputs.user import InputShapes

@@ -24,7 +24,7 @@ from onnxinit.pipeline.checkpoints import Weights, read_checkpoint
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member, select_as_it_is
 from onnxinit.pipeline.public import public
-from onnxinit.results import RefitResult, Trainable
+from onnxinit.results.training import RefitResult, Trainable
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Inputs
 from onnxinit.runtime.inputs.user import InputShapes, UserInputs

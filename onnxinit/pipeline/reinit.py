@@ -19,7 +19,7 @@ from onnxinit.passes.split import split_shared_tensors
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member
 from onnxinit.pipeline.public import public
-from onnxinit.results import LayerGain, ReinitResult
+from onnxinit.results.rewrites import LayerGain, ReinitResult
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Inputs
 from onnxinit.runtime.inputs.user import InputShapes
@@ -214,9 +214,10 @@ def _run_checks(job: Job, subject: Runner, source: Runner) -> Run:
 
     is_stand_in = job.options.draw.like_source
     run = verify_output(subject, source, job.user_inputs, is_drawn=not is_stand_in)
-    require_no_overflow(run, unless_source_overflows=is_stand_in)
     require_finite_on_zeros(run)
     if not is_stand_in:  # A stand-in's sizes are its source's.
         warn_of_useless_outputs(run)
+    subject.close()  # The next checks open other sessions, and one copy of the weights in memory is enough.
+    require_no_overflow(run, unless_source_overflows=is_stand_in)
     warn_of_changed_cost(run, is_stand_in)
     return run

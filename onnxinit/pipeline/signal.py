@@ -7,7 +7,7 @@ from onnxinit.errors import CannotRunError, OnnxInitError
 from onnxinit.graph import walks
 from onnxinit.options import RunOptions
 from onnxinit.pipeline.public import public
-from onnxinit.results import Signal
+from onnxinit.results.signals import Signal
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Inputs, read_user_inputs
@@ -82,7 +82,7 @@ def _judge(context: Context, maker: InputMaker, device: Device) -> str | None:
     """Say what `verify` finds wrong with the outputs."""
     with Sessions(device) as sessions:
         try:
-            run = verify_run(sessions.runner(context), None, maker, is_ours=False)
+            run = verify_run(sessions.runner(context), None, maker)
         except OnnxInitError as error:
             return str(error).removesuffix(".")
         overflow = describe_overflow(run, context)

@@ -20,7 +20,7 @@ from onnxinit.passes.strip import remove_values
 from onnxinit.pipeline.deliver import Destination, Output, verifying_device
 from onnxinit.pipeline.family import Member
 from onnxinit.pipeline.public import public
-from onnxinit.results import StripResult
+from onnxinit.results.rewrites import StripResult
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Inputs
 from onnxinit.runtime.inputs.user import InputShapes, UserInputs

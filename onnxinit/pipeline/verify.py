@@ -11,7 +11,7 @@ from onnxinit.options import CheckOptions, Options
 from onnxinit.pipeline.deliver import SKIPPED
 from onnxinit.pipeline.family import Member
 from onnxinit.pipeline.public import public
-from onnxinit.results import Audit, Survivor, Timing, VerifyResult
+from onnxinit.results.checks import Audit, Survivor, Timing, VerifyResult
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Samples, SampleSet
@@ -77,9 +77,7 @@ def verify_file(
     try:
         # Run it, then its source, and then itself on the CPU.
         with Sessions(device, light=False) as sessions:
-            run = verify_run(
-                sessions.runner(context), sessions.runner(source) if source else None, maker, is_ours=False
-            )
+            run = verify_run(sessions.runner(context), sessions.runner(source) if source else None, maker)
             require_no_overflow(run)
             require_finite_on_zeros(run)
             warn_of_useless_outputs(run)

@@ -20,7 +20,7 @@ from onnxinit.constants.round_numbers import FEW
 from onnxinit.errors import OnnxInitError
 from onnxinit.reduction.case import DATA_FILE_NAME, INPUTS_FILE, MODEL_FILE
 from onnxinit.reduction.fault import Failure
-from onnxinit.results import Noise
+from onnxinit.results.reports import Noise
 from onnxinit.storage.model import Model, clear
 from onnxinit.storage.tensors import tensors
 

@@ -20,7 +20,7 @@ from onnxinit.graph import walks
 from onnxinit.graph.nodes import Graph, Holding, Node, Value, readers
 from onnxinit.graph.stored import Array, Stored
 from onnxinit.ops.facts import Role
-from onnxinit.results import Evidence
+from onnxinit.results.rewrites import Evidence
 from onnxinit.structure.quantization import Quantization
 
 GLANCE_VALUES = 64

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxinit.constants.round_numbers import FEW
 from onnxinit.draw.overlays import Sparse
-from onnxinit.graph.stored import SLAB_VALUES
+from onnxinit.graph.stored import SLAB_VALUES, Array
 from onnxinit.structure.unscaled import Unscaled
 
 GROUPS = (2, 4, 8, 16)
@@ -20,10 +20,14 @@ def find_sparsity(real: Unscaled) -> Sparse | None:
     """A pattern holds if no group has more than N values, and most have just so many. Any axis may have it."""
     if real.size < GROUPS[0] * MIN_GROUPS or np.mean(real.read(0, GLANCE_VALUES) == 0) < MIN_ZEROS_AT_A_GLANCE:
         return None
+    head = real.read(0, TESTED_VALUES) != 0
     shape = real.stored.shape if real.size == real.stored.size else ()
     strides = sorted({1, *(math.prod(shape[axis:]) for axis in range(1, len(shape)))})
     for group in GROUPS:
         for stride in (stride for stride in strides if real.size % (group * stride) == 0):
+            first_groups = head[: max(GLANCE_VALUES // (group * stride), 1) * group * stride]
+            if _has_a_dense_group(first_groups, group, stride):
+                continue
             span = min(max(TESTED_VALUES // (group * stride), 1) * group * stride, real.size)
             ends = np.concatenate([real.read(start, start + span) != 0 for start in {0, real.size - span}])
             counts = ends.reshape(-1, group, stride).sum(axis=1)
@@ -31,6 +35,12 @@ def find_sparsity(real: Unscaled) -> Sparse | None:
             if 0 < kept <= group // 2 and counts.size >= MIN_GROUPS and np.mean(counts == kept) > 0.5:
                 return Sparse(kept, group, stride)
     return None
+
+
+def _has_a_dense_group(is_filled: Array, group: int, stride: int) -> bool:
+    """Whether one is over half full, which rules the pattern out before more is read."""
+    whole = is_filled[: len(is_filled) // (group * stride) * group * stride]
+    return bool((whole.reshape(-1, group, stride).sum(axis=1) > group // 2).any())
 
 
 def find_padding_rows(real: Unscaled) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from onnxinit.graph.records import Provenance, find_provenance, is_module_state,
 from onnxinit.graph.shapes import Shapes
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Kind, Role, Trait
-from onnxinit.results import Evidence
+from onnxinit.results.rewrites import Evidence
 from onnxinit.structure.biases import find_bias
 from onnxinit.structure.constancy import LABELS, Constancy, Proof
 from onnxinit.structure.layouts import Layout, layout

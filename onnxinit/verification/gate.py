@@ -12,7 +12,7 @@ from onnxinit.compare.outputs import Comparer, largest_change
 from onnxinit.compare.terms import Difference, is_float
 from onnxinit.errors import CannotRunError, some
 from onnxinit.options import CheckOptions
-from onnxinit.results import SampleReport
+from onnxinit.results.checks import SampleReport
 from onnxinit.runtime.inputs.maker import Arrays
 from onnxinit.runtime.outputs import Outputs, shape_of_output
 from onnxinit.runtime.runner import Runner

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from onnxinit.errors import CannotRunError
 from onnxinit.graph.index import index
-from onnxinit.results import Timing
+from onnxinit.results.checks import Timing
 from onnxinit.runtime.devices import Device
 from onnxinit.runtime.inputs.maker import Arrays
 from onnxinit.runtime.runner import as_inputs_of

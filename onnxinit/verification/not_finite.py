@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.graph.nodes import Graph
-from onnxinit.results import Signal
+from onnxinit.results.signals import Signal
 from onnxinit.runtime.devices import CPU
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.runner import Attempt, Runner, Sessions

@@ -9,7 +9,7 @@ import numpy as np
 from onnxinit.compare.terms import Difference
 from onnxinit.graph.nodes import Graph
 from onnxinit.graph.shapes import dtype, fits, shape_of
-from onnxinit.results import OutputReport
+from onnxinit.results.runs import OutputReport
 from onnxinit.runtime.outputs import Outputs, floats_in, shape_of_output
 
 

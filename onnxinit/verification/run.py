@@ -8,7 +8,7 @@ import onnx
 
 from onnxinit.compare.outputs import Comparer
 from onnxinit.errors import NAMES_SHOWN, CannotRunError, some
-from onnxinit.results import Verification
+from onnxinit.results.runs import Verification
 from onnxinit.runtime.child import CrashError, OutOfMemoryError, OutOfTimeError
 from onnxinit.runtime.inputs.maker import Arrays, Guess, InputMaker
 from onnxinit.runtime.inputs.user import UserInputs
@@ -51,18 +51,25 @@ class Run:
 
 
 def verify_output(subject: Runner, source: Runner, user: UserInputs, is_drawn: bool = False) -> Run:
-    """Verify a model that we have made, and index it while the worker opens it."""
+    """Verify a model that we have made, and index and check it while the worker opens it."""
     from concurrent.futures import ThreadPoolExecutor  # It brings in logging.
 
     with ThreadPoolExecutor(1) as pool:
         maker = pool.submit(InputMaker, subject.context, user, is_drawn)
+        complaint = pool.submit(checker_complaint, subject.model)
         subject.load()
-    return verify_run(subject, source, maker.result(), is_ours=True)
+    return _verify_checked(subject, source, maker.result(), complaint.result(), is_ours=True)
 
 
-def verify_run(subject: Runner, source: Runner | None, maker: InputMaker, is_ours: bool) -> Run:
+def verify_run(subject: Runner, source: Runner | None, maker: InputMaker) -> Run:
+    """Verify a model from any tool."""
+    return _verify_checked(subject, source, maker, checker_complaint(subject.model), is_ours=False)
+
+
+def _verify_checked(
+    subject: Runner, source: Runner | None, maker: InputMaker, complaint: str | None, is_ours: bool
+) -> Run:
     """Raise if the subject is at fault. If that cannot be told, say why. Under `auto`, the CPU gets a second try."""
-    complaint = checker_complaint(subject.model)
     if complaint and source and checker_complaint(source.model):
         complaint = None
     elif complaint and is_ours:  # Other tools write files that only it minds, such as unsorted ones.

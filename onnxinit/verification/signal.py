@@ -11,7 +11,7 @@ from onnx import TensorProto
 from onnxinit.graph import walks
 from onnxinit.graph.nodes import Node, Value
 from onnxinit.ops.facts import Trait
-from onnxinit.results import LayerSignal, Signal
+from onnxinit.results.signals import LayerSignal, Signal
 from onnxinit.runtime.devices import Device
 from onnxinit.runtime.inputs.maker import Guess, InputMaker
 from onnxinit.runtime.probe.graph import Tap, TapPoint

@@ -85,7 +85,7 @@ def save_inputs(source, path):
     context = Context(load(source))
     with Sessions(CPU) as sessions:
         runner = sessions.runner(context)
-        np.savez(path, **verify_run(runner, runner, InputMaker(context, UserInputs()), is_ours=False).inputs)
+        np.savez(path, **verify_run(runner, runner, InputMaker(context, UserInputs())).inputs)
 
 
 def run_once(model, inputs):

@@ -1,44 +1,23 @@
 """What each command says about its result."""
 
-from collections.abc import Callable
-from typing import Any
+from importlib import import_module
 
-from onnxinit import results
-from onnxinit.cli.summaries import reports, rewrites, runs, signals, tensors
-from onnxinit.cli.summaries.parts import Blocks, listed, number_lists
-from onnxinit.cli.text import Line
+from onnxinit.cli.summaries.parts import Blocks
+
+# The module and the function for each type of result. Each is imported when needed, which saves time at every start.
+_SUMMARIES = {
+    "ReinitResult": ("rewrites", "reinit"),
+    "PreluResult": ("rewrites", "prelu"),
+    "StripResult": ("rewrites", "strip"),
+    "RefitResult": ("rewrites", "refit"),
+    "Inspection": ("tensors", "inspection"),
+    "VerifyResult": ("runs", "verify"),
+    "ReduceResult": ("reports", "reduce"),
+    "FolderResult": ("folders", "folder"),
+    "list": ("signals", "signals"),
+}
 
 
 def summarize(result: object, verbose: bool) -> Blocks:
-    return _SUMMARIES[type(result)](result, verbose)
-
-
-def _folder(result: results.FolderResult[Any], verbose: bool) -> Blocks:
-    for position, each in enumerate(result.models):
-        if position:
-            yield ""
-        yield Line("Model", str(each.source))
-        yield from summarize(each, verbose)
-    if result.copied or result.left_out or result.survivors or result.unsearched:
-        yield ""
-    yield from listed("Copied", result.copied, True)
-    yield from listed("Left out", result.left_out, verbose)
-    if result.anonymized:
-        settings = f", and the keys, numbers and model types in {', '.join(result.copied)}" if result.copied else ""
-        yield Line("Remains", f"the names of the files{settings}")
-    yield from number_lists(result.number_lists)
-    yield from listed("Survivors", [f"{each.name}, in {each.found_in}" for each in result.survivors], verbose)
-    yield from listed("Warning", [f"{name} could not be searched." for name in result.unsearched], verbose)
-
-
-_SUMMARIES: dict[type, Callable[[Any, bool], Blocks]] = {
-    results.ReinitResult: rewrites.reinit,
-    results.PreluResult: rewrites.prelu,
-    results.StripResult: rewrites.strip,
-    results.RefitResult: rewrites.refit,
-    results.Inspection: tensors.inspection,
-    results.VerifyResult: runs.verify,
-    results.ReduceResult: reports.reduce,
-    results.FolderResult: _folder,
-    list: signals.signals,
-}
+    module, function = _SUMMARIES[type(result).__name__]
+    yield from getattr(import_module(f"{__name__}.{module}"), function)(result, verbose)

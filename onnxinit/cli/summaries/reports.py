@@ -4,7 +4,7 @@ from collections import Counter
 
 from onnxinit.cli.summaries.parts import Blocks, listed
 from onnxinit.cli.text import Line, counted
-from onnxinit.results import Noise, ReduceResult
+from onnxinit.results.reports import Noise, ReduceResult
 
 _DISCLOSED: dict[Noise, str] = {
     "plain": "noise that owes nothing to the real ones",

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from onnxinit import results
 from onnxinit.cli.summaries.parts import ITEMS_SHOWN, Blocks, by_reason, listed, number_lists, percent, shape_text
 from onnxinit.cli.summaries.runs import verification
 from onnxinit.cli.summaries.tensors import assumed, rule_text, tensor_table, totals
 from onnxinit.cli.text import Line, Table, counted
+from onnxinit.results.rewrites import Anonymized, PreluResult, ReinitResult, ReluReport, Scrubbed, StripResult, Written
 from onnxinit.storage.paths import data_path, is_data_of
 
+if TYPE_CHECKING:
+    from onnxinit.results.training import RefitResult
 
-def reinit(result: results.ReinitResult, verbose: bool) -> Blocks:
+
+def reinit(result: ReinitResult, verbose: bool) -> Blocks:
     if verbose:
         yield tensor_table(result.tensors, with_std=False)
     yield Line("Rule", f"{'like the source' if result.disclosure else rule_text(result.rule)}, seed {result.seed}")
@@ -49,7 +53,7 @@ def reinit(result: results.ReinitResult, verbose: bool) -> Blocks:
     yield from _written(result, verbose)
 
 
-def prelu(result: results.PreluResult, verbose: bool) -> Blocks:
+def prelu(result: PreluResult, verbose: bool) -> Blocks:
     if verbose:
         yield Table(("relu~", "slope"), [(relu.name, shape_text(relu.slope_shape) or "stays") for relu in result.relus])
     yield from _relus(result.relus, verbose)
@@ -64,7 +68,7 @@ def prelu(result: results.PreluResult, verbose: bool) -> Blocks:
         yield Line("Note", f"A slope of {result.slope:g} {effect}. --slope 0 keeps a trained model's function.")
 
 
-def strip(result: results.StripResult, verbose: bool) -> Blocks:
+def strip(result: StripResult, verbose: bool) -> Blocks:
     if verbose:
         yield tensor_table(result.tensors, with_std=False)
     yield from totals(result.tensors, result.learned_remaining)
@@ -76,7 +80,7 @@ def strip(result: results.StripResult, verbose: bool) -> Blocks:
     yield from _written(result, verbose, "a temporary refill ran ")
 
 
-def refit(result: results.RefitResult, verbose: bool) -> Blocks:
+def refit(result: RefitResult, verbose: bool) -> Blocks:
     cast = f", {len(result.cast):,} of them cast" if result.cast else ""
     yield Line("Refitted", counted(len(result.given), "tensor") + cast)
     yield from listed("Redone", result.redone, verbose)
@@ -89,7 +93,7 @@ def refit(result: results.RefitResult, verbose: bool) -> Blocks:
     yield from _written(result, verbose)
 
 
-def _relus(relus: Sequence[results.ReluReport], verbose: bool) -> Blocks:
+def _relus(relus: Sequence[ReluReport], verbose: bool) -> Blocks:
     swapped = [relu for relu in relus if relu.swapped]
     slopes = sum(math.prod(relu.slope_shape or ()) for relu in swapped)
     yield Line("Swapped", f"{len(swapped)} of {counted(len(relus), 'Relu')}, {counted(slopes, 'slope')}")
@@ -99,7 +103,7 @@ def _relus(relus: Sequence[results.ReluReport], verbose: bool) -> Blocks:
     )
 
 
-def _anonymized(anonymized: results.Anonymized | None, verbose: bool) -> Blocks:
+def _anonymized(anonymized: Anonymized | None, verbose: bool) -> Blocks:
     if anonymized:
         if verbose:
             yield Table(("new", "old~"), list(anonymized.names.items()))
@@ -107,7 +111,7 @@ def _anonymized(anonymized: results.Anonymized | None, verbose: bool) -> Blocks:
         yield Line("Remains", ", ".join(anonymized.remaining))
 
 
-def _scrubbed(scrubbed: results.Scrubbed, verbose: bool) -> Blocks:
+def _scrubbed(scrubbed: Scrubbed, verbose: bool) -> Blocks:
     yield Line("Scrubbed", f"{counted(scrubbed.removed, 'text')} with a path, a stack trace or source code")
     if verbose or len(scrubbed.remaining) <= ITEMS_SHOWN:
         yield from listed("Remains", scrubbed.remaining, True)
@@ -115,7 +119,7 @@ def _scrubbed(scrubbed: results.Scrubbed, verbose: bool) -> Blocks:
         yield Line("Remains", f"{len(scrubbed.remaining)} kinds of metadata; -v lists them")
 
 
-def _written(result: results.Written, verbose: bool, what: str = "") -> Blocks:
+def _written(result: Written, verbose: bool, what: str = "") -> Blocks:
     yield Line("Dry run", f"would write {result.output}") if result.dry_run else Line("Wrote", "", str(result.output))
     output, data = result.output, result.data_file
     if output and data and is_data_of(data, output) and data != (usual := data_path(output)):

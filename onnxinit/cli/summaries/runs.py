@@ -1,11 +1,16 @@
 """What a run showed."""
 
-from onnxinit import results
+from typing import TYPE_CHECKING
+
 from onnxinit.cli.summaries.parts import ITEMS_SHOWN, Blocks, listed, percent, shape_text
 from onnxinit.cli.text import Line, counted, number
+from onnxinit.results.runs import OutputReport, Verification
+
+if TYPE_CHECKING:
+    from onnxinit.results.checks import SampleReport, VerifyResult
 
 
-def verify(result: results.VerifyResult, verbose: bool) -> Blocks:
+def verify(result: VerifyResult, verbose: bool) -> Blocks:
     if result.verification.status != "skipped":  # as it is in the partial result of a failure
         yield from verification(result.verification, verbose)
     if result.samples:
@@ -37,7 +42,7 @@ def verify(result: results.VerifyResult, verbose: bool) -> Blocks:
         yield from listed("Operators", timing.operator_changes or same, verbose)
 
 
-def verification(found: results.Verification, verbose: bool, what: str = "") -> Blocks:
+def verification(found: Verification, verbose: bool, what: str = "") -> Blocks:
     if found.status != "verified":
         yield Line("Verified", "no" if found.status == "unverified" else "no, as --no-verify was given")
         return
@@ -54,7 +59,7 @@ def verification(found: results.Verification, verbose: bool, what: str = "") -> 
     yield from listed("Warning", found.warnings, True)
 
 
-def _output(output: results.OutputReport) -> str:
+def _output(output: OutputReport) -> str:
     parts = [f"{output.name} {output.dtype}{shape_text(output.shape)}"]
     if output.std is not None:
         parts.append(f"std {number(output.std)}, peak {number(output.peak)}")
@@ -70,7 +75,7 @@ def _output(output: results.OutputReport) -> str:
     return ", ".join(parts)
 
 
-def _samples(samples: results.SampleReport) -> str:
+def _samples(samples: SampleReport) -> str:
     count = f"{samples.count:,} {'made up' if samples.are_made_up else 'given'}"
     if samples.count == 1 or samples.median_change is None or samples.worst_change is None:
         return count

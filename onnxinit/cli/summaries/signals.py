@@ -2,16 +2,16 @@
 
 import math
 
-from onnxinit import results
 from onnxinit.cli.summaries.parts import Blocks, shape_text
 from onnxinit.cli.text import Table, counted, number
+from onnxinit.results.signals import Signal
 
 BAR_SIDE = 12  # characters either side of an RMS of 1
 SIGNAL_DECADES = 6  # that those stand for
 GRADIENT_DECADES = 12
 
 
-def signals(result: list[results.Signal], verbose: bool) -> Blocks:
+def signals(result: list[Signal], verbose: bool) -> Blocks:
     for position, signal in enumerate(result):
         inputs = " ".join(f"{name}:{shape_text(shape)}" for name, shape in signal.input_shapes.items())
         if position:
@@ -41,11 +41,11 @@ def signals(result: list[results.Signal], verbose: bool) -> Blocks:
             yield "Neither the signal nor its gradient explodes or vanishes."
 
 
-def _has_gradients(signal: results.Signal) -> bool:
+def _has_gradients(signal: Signal) -> bool:
     return any(layer.gradient is not None for layer in signal.layers)
 
 
-def _table(signal: results.Signal) -> Table:
+def _table(signal: Signal) -> Table:
     is_backward = _has_gradients(signal)
     headers = ["layer~", "op", "rms>", "peak>", "dead>", _scale(SIGNAL_DECADES)]
     if is_backward:

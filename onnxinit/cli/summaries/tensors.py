@@ -6,17 +6,17 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from onnxinit import results
 from onnxinit.cli.summaries.parts import ITEMS_SHOWN, Blocks, by_reason, listed, shape_text
 from onnxinit.cli.text import Line, Table, counted, number
 from onnxinit.constants.round_numbers import FEW
 from onnxinit.draw.rules import Rule
+from onnxinit.results.rewrites import Inspection, TensorReport
 
 MAX_LISTED = 40  # learned tensors, without -v. More would push what needs a decision off the screen.
-Rows = Sequence[results.TensorReport]
+Rows = Sequence[TensorReport]
 
 
-def inspection(result: results.Inspection, verbose: bool) -> Blocks:
+def inspection(result: Inspection, verbose: bool) -> Blocks:
     """What needs a decision comes first, then what is handed over, and then what goes."""
     tensors = result.tensors
     decisions = [*_refused(tensors, verbose), *assumed(tensors)]
@@ -40,7 +40,7 @@ def inspection(result: results.Inspection, verbose: bool) -> Blocks:
         yield Line("", f"{len(settings):,} of them are settings of up to {FEW} values; -v lists every tensor")
 
 
-def _is_setting(tensor: results.TensorReport) -> bool:
+def _is_setting(tensor: TensorReport) -> bool:
     return tensor.action == "kept" and not tensor.learned and tensor.size <= FEW
 
 
@@ -61,7 +61,7 @@ def _kept_table(tensors: Rows) -> Table:
 
 
 def _role_table(tensors: Rows) -> Table:
-    roles: dict[tuple[str, str], list[results.TensorReport]] = {}
+    roles: dict[tuple[str, str], list[TensorReport]] = {}
     for each in tensors:
         roles.setdefault((each.role, each.action), []).append(each)
     rows = [
@@ -78,7 +78,7 @@ def rule_text(rule: Rule) -> str:
 
 
 def tensor_table(tensors: Rows, with_std: bool) -> Table:
-    def becomes(tensor: results.TensorReport) -> str:
+    def becomes(tensor: TensorReport) -> str:
         if tensor.std:
             around = f" around {number(tensor.mean)}" if tensor.mean else ""
             return f"{tensor.action}, std {number(tensor.std)}{around}"
@@ -135,11 +135,11 @@ def assumed(tensors: Rows) -> Blocks:
         yield Line("", f"  # {what}, {first.reason}", f"--keep {shlex.quote(pattern)}")
 
 
-def _under_globs(doubtful: dict[str, results.TensorReport], tensors: Rows) -> dict[str, list[results.TensorReport]]:
+def _under_globs(doubtful: dict[str, TensorReport], tensors: Rows) -> dict[str, list[TensorReport]]:
     """If they are many, names that differ only in their numbers share a glob, unless that would keep any other."""
     if len(doubtful) <= ITEMS_SHOWN:
         return {name: [tensor] for name, tensor in doubtful.items()}
-    alike: dict[str, list[results.TensorReport]] = {}
+    alike: dict[str, list[TensorReport]] = {}
     for name, tensor in doubtful.items():
         alike.setdefault(re.sub(r"\d+", "*", glob.escape(name)), []).append(tensor)
     surely_learned = [each for each in tensors if each.learned and each.evidence != "assumed"]
