@@ -81,6 +81,8 @@ def _check_classes(count: int) -> int:
 def _check_tolerance(tolerance: float) -> float:
     if not 0 <= tolerance < math.inf:
         raise OnnxInitError(f"The tolerance must be finite and not negative, not {tolerance}. Try --tolerance 0.01.")
+    if 1 <= tolerance < 100:  # It would pass an output of zeros, so it was most likely meant as a percentage.
+        raise OnnxInitError(f"The tolerance is a share. For {tolerance:g}%, pass --tolerance {tolerance / 100:g}.")
     return tolerance
 
 
@@ -335,6 +337,8 @@ class Options:
         if arguments.get("seed", 0) is None:
             arguments = {**arguments, "seed": int.from_bytes(os.urandom(SEED_BYTES))}
         groups: dict[str, Any] = {each.name: each.type for each in fields(cls)}
+        if (progress := arguments.get("progress")) is not None and not callable(progress):
+            raise wrong_type("progress", progress, "a function of two numbers, or None")
         options = cls(**{name: group.of(arguments) for name, group in groups.items()})
         options._require_no_conflict()
         return options

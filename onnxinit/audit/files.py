@@ -1,5 +1,6 @@
 """Search any file that is handed over with a model: a checkpoint, an archive, a model or numbers as text."""
 
+import base64
 import bz2
 import gzip
 import lzma
@@ -25,6 +26,7 @@ Content = Callable[[], Iterator[bytes]]  # It can be read several times.
 
 CHUNK_BYTES = 1 << 20
 HEAD_BYTES = 4096
+BASE64_GROUP = 4  # letters, which hold three bytes
 _OPENERS: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 _ZIP = b"PK\x03\x04"
 # zstd, 7-Zip, RAR, LZ4, Parquet, Git's packs, pickles and tar. The last two may encode or compress what they hold.
@@ -33,6 +35,7 @@ _UNREADABLE = re.compile(
 )
 _MODEL_AS_TEXT = re.compile(rb'\A[^\0]{0,200}\bir_?version"?\s*:[^\0]*\b(graph|opset_?import)\b', re.IGNORECASE)
 _DECIMAL = re.compile(rb"-?\d+\.\d*(?:[eE][-+]?\d+)?|-?\d[eE]-\d+")
+_BASE64 = re.compile(rb"[A-Za-z0-9+/]{24,}")  # A shorter run holds no needle.
 _WIDER: list[np.dtype[Any]] = [np.dtype(np.float32), np.dtype(np.float16)]  # than one half type or the other
 _ERRORS = (OSError, EOFError, RuntimeError, NotImplementedError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
@@ -74,12 +77,20 @@ class FileSearch[Owner: Hashable]:
             is_other_model = _MODEL_AS_TEXT.match(head) and not _is_model(path, head)
             if is_other_model or head.startswith((*_OPENERS, _ZIP)) or _UNREADABLE.match(head):
                 raise NotImplementedError("it is in another format, or packed twice")
+            yield from self._in_half_types(content)
             if b"\0" not in head or head.startswith(UTF16_MARKS):
                 yield from (map(partial(_numbers_in, dtype=dtype), content()) for dtype in (np.float32, np.float16))
-            for dtype in self._half_types:  # The export was rounded, and the checkpoint was not.
-                for wide in (each for each in _WIDER if each != dtype):
-                    for shift in range(wide.itemsize):
-                        yield map(partial(_rounded, shift=shift, wide=wide, narrow=dtype), content())
+                for shift in range(BASE64_GROUP):
+                    decoded = partial(_decoded, content, shift)
+                    yield decoded()
+                    yield from self._in_half_types(decoded)
+
+    def _in_half_types(self, content: Content) -> Iterator[Iterator[bytes]]:
+        """For a source that was rounded when it was exported, while its checkpoint was not."""
+        for dtype in self._half_types:
+            for wide in (each for each in _WIDER if each != dtype):
+                for shift in range(wide.itemsize):
+                    yield map(partial(_rounded, shift=shift, wide=wide, narrow=dtype), content())
 
 
 def _contents(path: Path) -> Iterator[Content]:
@@ -137,6 +148,13 @@ def _inflated(path: Path) -> Iterator[bytes]:
 def _numbers_in(text: bytes, dtype: type[np.floating[Any]]) -> bytes:
     """In half precision, numbers that were printed with fewer digits still match. UTF-16 has a zero after each."""
     return np.array(_DECIMAL.findall(text.replace(b"\0", b"")), float).astype(dtype).tobytes()
+
+
+def _decoded(content: Content, shift: int) -> Iterator[bytes]:
+    """Its runs of base64. A chunk may begin in the middle of a group of letters, so the caller tries each shift."""
+    for text in content():
+        runs = (run[shift:] for run in _BASE64.findall(text.translate(None, b"\0\r\n")))
+        yield b"".join(base64.b64decode(run[: len(run) // BASE64_GROUP * BASE64_GROUP]) for run in runs)
 
 
 @np.errstate(all="ignore")

@@ -1,5 +1,6 @@
 """Look for a tensor's bytes anywhere in a file, parts that the model does not point at included."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
@@ -30,11 +31,8 @@ class Needles[Owner: Hashable]:
             return
         starts = {0, stored.size // 2, max(stored.size - NEEDLE_SAMPLE_VALUES, 0)}
         runs = [stored.read(start, start + NEEDLE_SAMPLE_VALUES) for start in starts]
-        if as_in_a_checkpoint and len(stored.shape) == 2:
-            height, width = stored.shape
-            runs.append(
-                np.concatenate([stored.read(at * width, at * width + 1) for at in range(min(height, NEEDLE_BYTES))])
-            )
+        if as_in_a_checkpoint:  # In any order of the axes, the values along one of them are neighbours.
+            runs += [_first_line(stored, axis) for axis in range(len(stored.shape) - 1)]
         if as_in_a_checkpoint and stored.is_float and stored.bits >= 16:
             with np.errstate(over="ignore"):
                 runs = [run.astype(np.float64).astype(dtype) for run in runs for dtype in FLOAT_TYPES]
@@ -62,6 +60,12 @@ class Needles[Owner: Hashable]:
                     if hit * WORD >= shift and data.startswith(needle, hit * WORD - shift):
                         found.add(owner)
         return found
+
+
+def _first_line(stored: Stored, axis: int) -> Array:
+    stride = math.prod(stored.shape[axis + 1 :])
+    starts = range(0, min(stored.shape[axis], NEEDLE_BYTES) * stride, stride)
+    return np.concatenate([stored.read(start, start + 1) for start in starts])
 
 
 def _hashed(words: Array) -> Array:

@@ -74,10 +74,21 @@ def _anonymize(job: Job, interface: list[str]) -> bool:
     _rename_functions(model, names)
     _rename_values(model, names)
     selection.rekey(_new_keys(graph), job.shared.aliases)
-    unknown_operators = [node.op for node in graph.nodes if not node.facts.known]
     old_names = {new: str(old) for (_, old), new in names.new.items()}
-    job.anonymized = Anonymized(old_names, tuple(dict.fromkeys(kept + unknown_operators)))
+    job.anonymized = Anonymized(old_names, tuple(dict.fromkeys([*kept, *_words_of_unknown_operators(job)])))
     return False
+
+
+def _words_of_unknown_operators(job: Job) -> Iterator[str]:
+    """Their kernels may need any of these. A long text is a stored value, and has a verdict of its own."""
+    graph = job.context.graph
+    stored = {id(holding.stored.proto) for holding in graph.holdings}
+    for node in (node for node in graph.nodes if not node.facts.known and not node.link):
+        yield node.op
+        for name, attribute in node.attributes.items():
+            texts = [] if id(attribute) in stored else filter(None, [attribute.s, *attribute.strings])
+            words = " ".join(text.decode(errors="backslashreplace") for text in texts)
+            yield f"{name}={words}" if words else str(name)
 
 
 def _new_keys(graph: Graph) -> dict[Stored, str]:

@@ -48,6 +48,7 @@ def resize_head(job: Job) -> bool:
     # Inference stops at a node that joins the new outputs with something of the old size.
     broken = [node for node in inferable if node.output and shapes.inferred(node.output) is None]
     _require_free(head, [min(broken, key=lambda node: node.order).name] if broken else [])
+    _require_several_classes(head, shapes)
     _declare_shapes(shapes, _resized_values(job.analysis, head), head.size, count)
     job.add_new_tensors(stored.name for stored in head.axes)
     job.notes.append(f"{head.names} had {head.size} outputs, and now {count}.")
@@ -64,6 +65,15 @@ def _require_room(head: _Head, count: int) -> None:
             f"--classes {count} needs {nbytes / 1e9:,.0f} GB for {head.names}, and there are {total / 1e9:,.1f} GB of "
             "memory. Pass a smaller number."
         )
+
+
+def _require_several_classes(head: _Head, shapes: Shapes) -> None:
+    for node in head.after:
+        shape = shapes.inferred(node.output) if node.has(Trait.SOFTMAX) and node.output else None
+        if shape and shape[node.attribute("axis", -1)] == 1:
+            raise OnnxInitError(
+                f"The {node.op} {node.name!r} would have one class, and always give the same. Pass --classes 2."
+            )
 
 
 def _require_free(head: _Head, tied: list[str]) -> None:

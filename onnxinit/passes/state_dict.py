@@ -98,6 +98,8 @@ class Export:
             names = _linear_names(layer) if _NUMBERED.fullmatch(stored.name) else []
         for name in names:
             if name in self.weights and self.weights[name].shape == stored.shape[::-1]:
+                if stored.name not in sources:
+                    _require_plain_linear(name, self.weights[name])
                 self.weights[stored.key] = transposed(self._take(name))
                 self.redone.append(f"{name} is transposed to {stored.key}")
                 return
@@ -147,7 +149,8 @@ class Export:
         if norms := [name.rpartition(".")[0] for name in spare if name.endswith(f".{_VARIANCE}")]:
             raise OnnxInitError(
                 f"Cannot refit: the exporter has folded the BatchNorm {some(norms)} into a layer. The file lacks "
-                f"the record of that, or the bias that it needs. {_WAY_OUT}"
+                f"the record of that, or the bias that it needs. Only an export by dynamo has the record, and "
+                f"`reinit --no-scrub` keeps it. {_WAY_OUT}"
             )
         shapes = {stored.shape[::-1] for stored in waiting if len(stored.shape) == 2}
         if names := [name for name, each in spare.items() if each.shape in shapes]:
@@ -167,6 +170,15 @@ class Export:
                 f"Cannot refit: the model has no {some(spare)}. The exporter has folded tensors into {some(renamed)}, "
                 f"and the file does not record how. {_WAY_OUT}"
             )
+
+
+def _require_plain_linear(name: str, weight: Weight) -> None:
+    """The legacy exporter folds a factor into the transposed weight, as in StyleGAN's layers, and leaves no trace."""
+    if weight.custom_layer:
+        raise OnnxInitError(
+            f"Cannot refit: {name!r} belongs to the custom layer {weight.custom_layer}, and the file does not record "
+            f"what that does to it. If it computes what a Linear does, pass the module's state dict. {_WAY_OUT}"
+        )
 
 
 def _reads_transposed(layer: Layer) -> bool:

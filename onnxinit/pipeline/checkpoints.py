@@ -57,7 +57,7 @@ def read_checkpoint(given: Weights | Sequence[Weights], learned: Container[str],
 
 def _read_one(given: Any, learned: Container[str], open_files: ExitStack) -> Checkpoint:
     if isinstance(given, Module):
-        given = given.state_dict()
+        return _of_module(given)
     if isinstance(given, Mapping):
         return Checkpoint({name: _of_array(name, values) for name, values in given.items()}, [])
     if not is_model(given):
@@ -77,6 +77,16 @@ def _read_one(given: Any, learned: Container[str], open_files: ExitStack) -> Che
     if suffix == ".npz":
         return Checkpoint(read_npz(path, open_files), [path])
     return _of_model(given, learned)
+
+
+def _of_module(module: Module) -> Checkpoint:
+    weights = {name: _of_array(name, values) for name, values in module.state_dict().items()}
+    layers = module.named_modules() if hasattr(module, "named_modules") else ()
+    for path, layer in layers:
+        name = f"{path}.weight".removeprefix(".")
+        if name in weights and not type(layer).__module__.startswith("torch."):
+            weights[name] = weights[name]._replace(custom_layer=type(layer).__name__)
+    return Checkpoint(weights, [])
 
 
 def _of_shards(path: Path, learned: Container[str], open_files: ExitStack) -> Checkpoint:

@@ -110,10 +110,14 @@ class Destination:
                 yield stage.path, stage.name_data_file
 
 
+def require_path(argument: str, value: object) -> None:
+    if not isinstance(value, str | os.PathLike | None):
+        raise wrong_type(argument, value, "a path, or None")
+
+
 def _output_path(source: Model, output: Output, command: str) -> Path | None:
     """None for a ModelProto that was given no output."""
-    if not isinstance(output, str | os.PathLike | None):
-        raise wrong_type("output", output, "a path, or None")
+    require_path("output", output)
     if isinstance(output, str) and (output == "-" or output.endswith(("/", os.sep))):
         raise OnnxInitError(f"The output {output!r} is not a file's name. Pass one to -o.")
     if output is not None:

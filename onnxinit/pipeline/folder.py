@@ -10,7 +10,7 @@ from typing import Any
 from onnxinit.audit.files import FileSearch
 from onnxinit.errors import OnnxInitError, some
 from onnxinit.options import Options
-from onnxinit.pipeline.deliver import Output
+from onnxinit.pipeline.deliver import Output, require_path
 from onnxinit.pipeline.family import Family, Member
 from onnxinit.pipeline.inspect import inspect, inspect_file
 from onnxinit.pipeline.public import public
@@ -157,6 +157,7 @@ def _naming(member: Member) -> Iterator[None]:
 def _rewrite[Rewritten: (ReinitResult, StripResult)](
     command: Callable[[Member, Output], Rewritten], tag: str, models: Models, output: Output, options: Options
 ) -> FolderResult[Rewritten]:
+    require_path("output", output)
     folder = Folder.of(models, Path(output) if output else None)
     target = Path(output) if output else folder.default_output(tag)
     written = FolderOutput(folder, target, options.file.scrub, options.file.anonymize, options.retraining.classes)

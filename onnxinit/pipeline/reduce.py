@@ -11,7 +11,7 @@ from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.init.choice import Globs
 from onnxinit.options import DEFAULT_TIMEOUT, Options, Patterns
 from onnxinit.passes.job import Job
-from onnxinit.pipeline.deliver import Output
+from onnxinit.pipeline.deliver import Output, require_path
 from onnxinit.pipeline.disguise import disguised, private_names
 from onnxinit.pipeline.public import public
 from onnxinit.pipeline.verify import audit_of
@@ -123,6 +123,7 @@ def _files_in(check: Command | Function | None) -> list[Path]:
 
 
 def _report_path(source: Model, output: Output, inputs: list[Path]) -> Path:
+    require_path("output", output)
     if output is not None:
         path = Path(output)
     elif source.path:

@@ -17,7 +17,7 @@ from onnxinit.passes.marks import remove_marks
 from onnxinit.passes.order import COMPLETING, cleaning, edits
 from onnxinit.passes.refit import weights_of
 from onnxinit.passes.strip import remove_values
-from onnxinit.pipeline.deliver import Destination, Output, verifying_device
+from onnxinit.pipeline.deliver import Destination, Output, require_path, verifying_device
 from onnxinit.pipeline.family import Member
 from onnxinit.pipeline.public import public
 from onnxinit.results.rewrites import StripResult
@@ -116,6 +116,7 @@ def _check_refilled(user: UserInputs, stripped: Runner, source: Runner) -> Run:
 
 def _weights_file(weights: Output, destination: Destination) -> Path | None:
     """An existing file may be the only copy of some training, so it is never replaced."""
+    require_path("weights", weights)
     if weights is None:
         return None
     path = Path(weights)

@@ -68,7 +68,7 @@ def verify_file(
     context = Context(load(member.model))
     samples = Samples(context.graph, member.options.run, member.family.input_names)
     maker = InputMaker(context, samples.first.user)
-    source = Context(load(against)) if against is not None else None
+    source = Context(load(against, argument="against")) if against is not None else None
 
     # Audit the stored values.
     audit = audit_of(context, source, in_files) if source else None

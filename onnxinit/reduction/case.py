@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TensorShapeProto, ValueInfoProto
+from onnx.parser import parse_model
 
 from onnxinit.graph.index import in_order
 from onnxinit.graph.stored import Array
@@ -20,6 +21,7 @@ from onnxinit.storage.write import write
 MODEL_FILE = "model.onnx"
 DATA_FILE_NAME = f"{MODEL_FILE}.data"
 INPUTS_FILE = "inputs.npz"
+_IDENTITY = """<ir_version: 8, opset_import: ["": 13]> g (float[1,4] x) => (float[1,4] y) { y = Identity(x) }"""
 
 Body = GraphProto | FunctionProto
 
@@ -47,6 +49,11 @@ class Case:
     def save(self, folder: Path) -> None:
         write(self.model, folder / MODEL_FILE, lambda origin: DATA_FILE_NAME, external=False, progress=None)
         save_inputs(self.inputs, folder)
+
+
+def trivial_case() -> Case:
+    """One that any tool should pass."""
+    return Case(Model(parse_model(_IDENTITY)), {"x": np.ones((1, 4), np.float32)}, frozenset())
 
 
 def as_given(inputs: Arrays) -> UserInputs:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnxinit.errors import OnnxInitError
 from onnxinit.graph.nodes import Graph
-from onnxinit.reduction.case import Case, declared_axes
+from onnxinit.reduction.case import Case, declared_axes, trivial_case
 from onnxinit.storage.scratch import scratch_folder
 
 _TOKEN = re.compile(r"[\w./\\:-]*\w")
@@ -52,16 +52,23 @@ class Fault:
         return case
 
     def require_caused_by_model(self) -> None:
-        """A command with a typo in it says just the same when there is no model to read."""
+        """A command with a typo in it says just the same when there is no model to read.
+
+        A silent command may well fail then, so it gets a model that only copies its input.
+        """
         assert self.first
-        if self._pattern or not self.first.output.strip():
+        if self._pattern:
             return
-        with scratch_folder() as empty:
+        is_silent = not self.first.output.strip()
+        with scratch_folder() as folder:
+            if is_silent:
+                trivial_case().save(folder)
             self.checks += 1
-            is_unchanged = self._check(empty) == self.first
+            is_unchanged = self._check(folder) == self.first
         if is_unchanged:
+            given = "a model of one Identity" if is_silent else "no model"
             raise OnnxInitError(
-                f"The command fails in the same way with no model, with {describe(self.first)}. Correct the command, "
+                f"The command fails in the same way with {given}, with {describe(self.first)}. Correct the command, "
                 "or pass --match if that is the fault."
             )
 

@@ -46,12 +46,15 @@ _SIGNATURES = (  # offset, bytes there, what the file is
 _TYPED = {"float_data": "<f4", "double_data": "<f8"}
 
 
-def load(given: ModelLike, without_data: bool = False) -> Model:
-    """Return a private copy of the model. With `without_data`, the tensors of a missing data file are Absent."""
+def load(given: ModelLike, without_data: bool = False, argument: str = "model") -> Model:
+    """Return a private copy of the model. With `without_data`, the tensors of a missing data file are Absent.
+
+    `argument` is the name under which the user gave it.
+    """
     if isinstance(given, str | os.PathLike):
         model, ranges = _read(Path(given))
     else:
-        model, ranges = Model(_own_proto(given)), []
+        model, ranges = Model(_own_proto(given, argument)), []
     label = f"'{model.path}'" if model.path else "The model"
     if not model.proto.HasField("graph") or not (model.proto.opset_import or model.proto.ir_version in (1, 2)):
         raise OnnxInitError(f"{label} has no graph or no opset, so it is truncated or not ONNX. Export it again.")
@@ -81,9 +84,9 @@ def is_model(given: object) -> bool:
     return is_plain or (ir is not None and isinstance(given, ir.Model))
 
 
-def _own_proto(given: Any) -> ModelProto:
+def _own_proto(given: Any, argument: str) -> ModelProto:
     if not is_model(given):
-        raise wrong_type("model", given, "a path, an onnx.ModelProto, its bytes or an onnx_ir.Model")
+        raise wrong_type(argument, given, "a path, an onnx.ModelProto, its bytes or an onnx_ir.Model")
     if isinstance(given, ModelProto):
         return Model(given).copy().proto
     if isinstance(given, bytes | bytearray | memoryview):

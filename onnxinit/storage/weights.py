@@ -48,6 +48,7 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     payload: Payload
     is_random: bool = False  # by the word of the model that it came from
+    custom_layer: str | None = None  # the class of the PyTorch module that holds it, unless that is PyTorch's own
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> Weight:

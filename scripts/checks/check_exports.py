@@ -50,8 +50,8 @@ def saturated(source, output):
     """The largest share of any statically quantized activation that is at an end of its range."""
     result = onnxinit.reinit(source, output, kaiming=True)
     assert not any("depend on the input" in warning for warning in result.verification.warnings)
-    everything = Quantization(index(load(output))).codes.values()
-    quantized = {codes.value.name: codes for codes in everything if codes.quantizer and not codes.tensor}
+    everything = Quantization(index(load(output))).of_value.values()
+    quantized = {each.value.name: each for each in everything if each.quantizer and not each.tensor}
     model = onnx.load(output)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in quantized)
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])

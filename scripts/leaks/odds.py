@@ -14,6 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import onnxinit
+from onnxinit.graph.records import SIGNATURE
 
 TYPES = (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16)
 TYPES += (np.float16, np.float32, np.float64)
@@ -76,7 +77,7 @@ def kept(tensors, places, records):
         numpy_helper.from_array(values, name) for name, values in {**named, "w": weight}.items()
     )
     lines = [f"b_{name}: {record.format(t=name)}" for name, record in zip(named, records, strict=True) if record]
-    helper.set_metadata_props(model.graph, {"pkg.torch.export.ExportedProgram.graph_signature": "\n".join(lines)})
+    helper.set_metadata_props(model.graph, {SIGNATURE: "\n".join(["# inputs", *lines])})
     rows = [row for row in onnxinit.inspect(model).tensors if not row.learned]
     return [(named[row.name], places[int(row.name[1:])], row.reason) for row in rows]
 

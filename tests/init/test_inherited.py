@@ -145,3 +145,9 @@ def test_the_recipe_records_every_option_that_changes_the_bytes():
     recorded = json.loads(model.metadata_props[-1].value)
     assert options.items() <= recorded.items() and recorded["measured_on"] == {"h0": [3, 64]}
     assert (recorded["like_source"], recorded["anonymize"]) == (False, False)
+
+
+def test_the_words_that_an_unknown_operator_keeps_are_listed():
+    text = '(float[1,8] x) => (float[1,8] y) { a = MatMul(x, w)  y = acme.Look<table="/home/ann/t", depth=2>(a) }'
+    result = onnxinit.reinit(build(text, w=(8, 8)), anonymize=True, verify=False)
+    assert result.anonymized.remaining == ("x", "y", "acme.Look", "table=/home/ann/t", "depth")

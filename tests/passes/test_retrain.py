@@ -114,3 +114,14 @@ def test_a_patch_embedding_gets_no_batchnorm():
     text = "(float[1,3,8,8] x) => (float[1,4] y) { c = Conv(x, w, b)  f = Flatten(c)  m = MatMul(f, v)  y = Relu(m) }"
     result = onnxinit.reinit(build(text, w=(16, 3, 8, 8), b=(16,), v=(16, 4)), batchnorm=True)
     assert [norm.restored for norm in result.batchnorms] == [False]
+
+
+@pytest.mark.parametrize(("axis", "is_refused"), [(-1, True), (1, False)])
+def test_a_softmax_cannot_have_one_class(axis, is_refused):
+    text = f"(float[2,5,8] x) => (float[2,5,4] y) {{ a = MatMul(x, w)  y = Softmax<axis={axis}>(a) }}"
+    model = build(text, w=(8, 4))
+    if is_refused:
+        with pytest.raises(OnnxInitError, match="would have one class"):
+            onnxinit.reinit(model, classes=1)
+    else:
+        assert arrays(onnxinit.reinit(model, classes=1).model)["w"].shape == (8, 1)

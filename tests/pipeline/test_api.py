@@ -36,6 +36,7 @@ def test_no_seed_draws_one_and_reports_it():
         ({"model": io.BytesIO()}, "`model` cannot take this BytesIO. Pass a path, an onnx.ModelProto, its bytes or"),
         ({"model": b"model.onnx"}, "bytes are truncated or not an ONNX model"),
         ({"output": 3}, "`output` cannot take this int"),
+        ({"progress": 3}, "`progress` cannot take this int"),
         ({"seed": 1.5}, "`seed` cannot take this float. Pass an integer"),
         ({"classes": "3"}, "`classes` cannot take this str"),
         ({"magnitude": "2"}, "`magnitude` cannot take this str. Pass a number"),
@@ -57,6 +58,15 @@ def test_so_it_is_for_weights_and_for_folders():
         onnxinit.refit(conv_relu(), np.ones(3))
     with pytest.raises(OnnxInitError, match="`models` cannot take this ModelProto"):
         onnxinit.reinit_all(conv_relu())
+
+
+@pytest.mark.parametrize(
+    ("function", "argument"),
+    [("strip", "weights"), ("verify", "against"), ("reduce", "output"), ("reinit_all", "output")],
+)
+def test_a_wrong_type_is_named_by_its_own_argument(function, argument, tmp_path):
+    with pytest.raises(OnnxInitError, match=f"`{argument}` cannot take this int"):
+        getattr(onnxinit, function)(save(conv_relu(), tmp_path / "m.onnx"), **{argument: 3})
 
 
 def test_an_error_names_the_argument_and_the_command_line_the_flag(tmp_path):

@@ -146,7 +146,7 @@ def test_ctrl_c_on_the_command_line_still_writes_a_report(tmp_path):
     source, calls = save(chain(TWO), tmp_path / "a.onnx"), tmp_path / "calls"
     code = f"""open({str(calls)!r}, 'a', 1).write('\\n')
 time.sleep({{4: 60, 5: 1}}.get(os.path.getsize({str(calls)!r}), 0))
-sys.exit(1)"""
+sys.exit(has('Tanh'))"""
     arguments = [*COMMAND, "reduce", source, "--", *tool(code)]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, preexec_fn=_hear_ctrl_c) as process:
         while process.poll() is None and (not calls.exists() or calls.stat().st_size < 4):
@@ -167,3 +167,11 @@ def test_a_command_with_a_typo_is_no_fault_of_the_model(tmp_path):
     with pytest.raises(OnnxInitError, match=r"the same way with no model.*can't open file"):
         onnxinit.reduce(chain("after = Erf(before)"), [sys.executable, "absent.py", "{model}"], tmp_path / "r.zip")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_command_that_always_fails_silently_is_no_fault_of_the_model(tmp_path):
+    always = [sys.executable, "-c", "import sys; sys.exit(1)", "{model}"]
+    with pytest.raises(OnnxInitError, match="the same way with a model of one Identity"):
+        onnxinit.reduce(chain("after = Erf(before)"), always, tmp_path / "r.zip")
+    on_erf = [sys.executable, "-c", "import sys; sys.exit(b'Erf' in open(sys.argv[1], 'rb').read())", "{model}"]
+    assert onnxinit.reduce(chain("after = Erf(before)"), on_erf, tmp_path / "r.zip").operators == ("Erf",)

@@ -1,5 +1,6 @@
 """What goes with a folder's models: it leaks nothing, it still loads, and the audit searches all of it."""
 
+import base64
 import gzip
 import io
 import json
@@ -11,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from helpers import arrays, build, cli, files, noise, save
+from helpers import arrays, build, cli, conv_relu, files, noise, save
 from onnx.external_data_helper import set_external_data
 
 import onnxinit
@@ -168,6 +169,8 @@ LEFT_BEHIND = {
     "weights.npz": zipped(W.tobytes()),
     "utf16.json": json.dumps(W.tolist()).encode("utf-16"),
     "weights.gz": gzip.compress(W.tobytes()),
+    "base64.json": json.dumps({"w": base64.b64encode(W.tobytes()).decode()}).encode(),
+    "wrapped_base64.txt": b"begin\n" + base64.encodebytes(W.tobytes()),
 }
 
 
@@ -180,6 +183,16 @@ def test_the_audit_searches_all_that_would_be_handed_over(tmp_path, name, dtype)
     with pytest.raises(OnnxInitError, match="Not fresh") as caught:
         onnxinit.verify_all(write(output, {name: LEFT_BEHIND[name]}), tmp_path / "in", require_fresh=True)
     assert f"the file {name}" in [each.found_in for each in caught.value.result.models[0].audit.survivors]
+
+
+@pytest.mark.parametrize("axes", [(2, 3, 1, 0), (0, 2, 3, 1)], ids=["keras", "tflite"])
+def test_the_audit_finds_a_kernel_in_another_framework_s_order(tmp_path, axes):
+    source = conv_relu()
+    save(source, tmp_path / "in/model.onnx")
+    output = onnxinit.reinit_all(tmp_path / "in", verify=False).output
+    write(output, {"kernel.bin": arrays(source)["w"].transpose(axes).tobytes()})
+    with pytest.raises(OnnxInitError, match="Not fresh"):
+        onnxinit.verify_all(output, tmp_path / "in", require_fresh=True)
 
 
 def test_the_audit_looks_for_the_parts_that_were_not_handed_over_too(tmp_path):

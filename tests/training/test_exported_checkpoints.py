@@ -100,3 +100,15 @@ def test_an_onnx_ir_model_is_taken_with_its_data_file_and_left_as_it_is(tmp_path
     given = onnx_ir.load(tmp_path / "m.onnx")
     np.testing.assert_equal(arrays(onnxinit.reinit(given, keep="w0").model)["w0"], arrays(stack(2))["w0"])
     assert isinstance(given.graph.initializers["w0"].const_value, onnx_ir.ExternalTensor)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, 0.37 * self.weight, self.bias)
+
+
+def test_a_custom_layer_is_not_taken_for_a_linear(tmp_path):
+    net = shaken(nn.Sequential(Scaled(8, 12)))
+    path = export(net, torch.randn(1, 5, 8), tmp_path / "m.onnx", dynamo=False)
+    with pytest.raises(OnnxInitError, match=r"'0\.weight' belongs to the custom layer Scaled"):
+        onnxinit.refit(onnxinit.reinit(path).output, net)

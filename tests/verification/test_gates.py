@@ -177,11 +177,11 @@ def test_the_tolerance_is_held_against_the_reported_change(tmp_path):
 
 def test_a_tolerance_that_cannot_be_checked_does_not_pass():
     other = build("(float[N,64] h0) => (float[N,64] h3) { h3 = acme.Mystery(h0) }")
-    assert onnxinit.verify(stack(3), other, tolerance=1).verification.status == "unverified"
+    assert onnxinit.verify(stack(3), other, tolerance=0.5).verification.status == "unverified"
     renamed = build("(float[N,64] h0) => (float[N,64] out) { out = Relu(h0) }")
     with pytest.raises(OnnxInitError, match=r"'h3'.*lacks an output of that name"):
         onnxinit.verify(renamed, stack(3), tolerance=1e9)
-    for options, cause in (({"tolerance": 1}, "something to compare"), ({"tolerance": -1}, "not negative")):
+    for options, cause in (({"tolerance": 0.5}, "something to compare"), ({"tolerance": -1}, "not negative")):
         with pytest.raises(OnnxInitError, match=cause):
             onnxinit.verify(stack(1), device="cpu", **options)
 
@@ -340,3 +340,9 @@ def test_the_worst_of_several_made_up_inputs_counts():
     for nodes in ("y = Abs(s)", "a = Abs(s)  y = Neg(a)"):
         with pytest.raises(OnnxInitError, match="past the tolerance"):
             onnxinit.verify(build(text.format(nodes), one=1), source, tolerance=0.05)
+
+
+@pytest.mark.parametrize(("typed", "meant"), [(1, "0.01"), (5, "0.05")])
+def test_a_percentage_is_not_taken_for_a_share(typed, meant):
+    with pytest.raises(OnnxInitError, match=f"For {typed}%, pass `tolerance={meant}`"):
+        onnxinit.verify(stack(2), stack(2), tolerance=typed)

@@ -68,11 +68,11 @@ def test_the_one_bad_sample_is_named(tmp_path, form):
 def test_an_empty_set_and_a_damaged_sample_are_errors(tmp_path):
     for empty in (tmp_path, [], {"x": np.zeros((0, 16), "f")}):
         with pytest.raises(OnnxInitError, match=r"empty|holds no"):
-            onnxinit.verify(classifier(), classifier(), tolerance=1, inputs=empty)
+            onnxinit.verify(classifier(), classifier(), tolerance=0.5, inputs=empty)
     as_npz(tmp_path)
     (tmp_path / "7.npz").write_bytes(b"PK")
     with pytest.raises(OnnxInitError, match=r"7\.npz"):
-        onnxinit.verify(classifier(), classifier(), tolerance=1, inputs=tmp_path)
+        onnxinit.verify(classifier(), classifier(), tolerance=0.5, inputs=tmp_path)
 
 
 def test_nan_on_a_later_sample_fails_and_the_source_s_own_leaves_it_unverified():
