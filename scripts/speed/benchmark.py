@@ -32,7 +32,10 @@ PUBLISHED = (
     "PP-OCRv4 recognizer", "YOLOv8n", "ddddocr detector", "PP-OCRv6 recognizer", "MiniLM, int8", "ddddocr recognizer",
     "Piper", "MiniLM", "Kokoro, int8", "Piper, high", "Kokoro",
 )  # fmt: skip
-SMALL = ("digits_cnn", "PP-OCR classifier", "Silero VAD", "PP-OCRv4 detector", "PP-OCRv6 detector")
+SMALL = (
+    "digits_cnn", "PP-OCR classifier", "Silero VAD", "Magika", "PP-OCRv4 detector", "PP-LCNet orientation",
+    "PicoDet layout", "PP-OCRv6 detector",
+)  # fmt: skip
 FORMATS = ("float", "float16", "bfloat16", "int8", "float8e4m3fn", "4-bit")
 APART = ["--use_external_data_format", "--all_tensors_to_one_file"]
 
@@ -96,9 +99,9 @@ def randomizer(source, out):
 
 
 def published(folder, runs):
-    out, ratios = folder / "out" / "model.onnx", []
-    header("Model", "MB", "onnxinit", "ORT randomizer", "Theirs / ours", "Ours / `import onnx`", "Ours, verified",
-           "Theirs, and one run")  # fmt: skip
+    out, ratios, best_ratios = folder / "out" / "model.onnx", [], []
+    header("Model", "MB", "onnxinit", "ORT randomizer", "Theirs / ours", "Theirs / floor", "Ours / `import onnx`",
+           "Ours, verified", "Theirs, and one run")  # fmt: skip
     for name in (*PUBLISHED[::-1], *SMALL[::-1]):
         source = model(folder, name)
         inputs = folder / "inputs.npz"
@@ -107,6 +110,7 @@ def published(folder, runs):
         tools = {
             "ours": [reinit(source, out, "--no-verify")],
             "theirs": [randomizer(source, out)],
+            "floor": [[*PEERS, "floor", nbytes(source), out]],
             "import": [[sys.executable, "-c", "import onnx"]],
         }
         checked = {
@@ -115,11 +119,15 @@ def published(folder, runs):
         }
         found = medians(tools, out.parent, runs, 2) | medians(checked, out.parent, 1 if calibrated else 3)
         ours, theirs = found["ours"][0], found["theirs"][0]
-        ratios += [theirs / ours] * (name in PUBLISHED)
+        best_ratio = theirs / found["floor"][0]
+        if name in PUBLISHED:
+            ratios.append(theirs / ours)
+            best_ratios.append(best_ratio)
         row(name, f"{nbytes(source) / 1e6:,.{0 if name not in SMALL else 1}f}", spelled(*found["ours"]),
-            spelled(*found["theirs"]), f"{theirs / ours:.1f}", f"{ours / found['import'][0]:.1f}",
+            spelled(*found["theirs"]), f"{theirs / ours:.1f}", f"{best_ratio:.1f}", f"{ours / found['import'][0]:.1f}",
             *(f"{seconds:.2f} s" if peak else "fails" for seconds, peak in map(found.get, checked)))  # fmt: skip
     print(f"\nGeometric mean from 10 to 330 MB: {statistics.geometric_mean(ratios):.2f}")
+    print(f"The same for the floor: {statistics.geometric_mean(best_ratios):.2f}")
 
 
 def language_model(folder, runs):

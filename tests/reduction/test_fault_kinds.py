@@ -145,11 +145,11 @@ def test_the_command_line_passes_the_command_as_given(tmp_path):
 def test_ctrl_c_on_the_command_line_still_writes_a_report(tmp_path):
     source, calls = save(chain(TWO), tmp_path / "a.onnx"), tmp_path / "calls"
     code = f"""open({str(calls)!r}, 'a', 1).write('\\n')
-time.sleep({{4: 60, 5: 1}}.get(os.path.getsize({str(calls)!r}), 0))
+time.sleep({{5: 60, 6: 1}}.get(os.path.getsize({str(calls)!r}), 0))
 sys.exit(has('Tanh'))"""
     arguments = [*COMMAND, "reduce", source, "--", *tool(code)]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, preexec_fn=_hear_ctrl_c) as process:
-        while process.poll() is None and (not calls.exists() or calls.stat().st_size < 4):
+        while process.poll() is None and (not calls.exists() or calls.stat().st_size < 5):
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)
         printed = process.communicate()[0]
