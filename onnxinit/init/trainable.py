@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from onnxinit.graph.records import Provenance, find_provenance
+from onnxinit.graph.records import Provenance
 from onnxinit.graph.stored import Stored
 from onnxinit.ops.facts import DRAWN, Role
 from onnxinit.verdicts.findings import Analysis, Finding
@@ -24,10 +24,9 @@ class Training(NamedTuple):
 
 
 def find_trainable(analysis: Analysis) -> dict[Stored, Training]:
-    provenance = find_provenance(analysis.graph)
     found = {}
     for finding in filter(_is_trainable, analysis.learned):
-        is_buffer = provenance.get(finding.stored) is Provenance.BUFFER
+        is_buffer = analysis.provenance.get(finding.stored) is Provenance.BUFFER
         found[finding.stored] = Training(finding.verdict.role, finding.is_statistic or is_buffer)
     return found
 

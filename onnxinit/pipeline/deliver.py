@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from onnxinit.errors import OnnxInitError, wrong_type
 from onnxinit.options import Options
 from onnxinit.passes.job import Job
-from onnxinit.results.runs import Verification
+from onnxinit.results.runs import SKIPPED, Verification
 from onnxinit.runtime.devices import Device
 from onnxinit.runtime.inputs.files import input_files
 from onnxinit.storage import paths, recipe
@@ -26,7 +26,6 @@ if TYPE_CHECKING:  # What verification needs is imported when it starts.
     from onnxinit.runtime.runner import Runner
     from onnxinit.verification.run import Run
 
-SKIPPED = Verification("skipped")
 Output = str | os.PathLike[str] | None
 type Check = Callable[[Runner, Runner], Run]  # takes the staged model and its source, and raises if it finds a fault
 NameDataFile = Callable[[str], str]

@@ -8,10 +8,10 @@ from onnxinit.compare.outputs import largest_change
 from onnxinit.errors import CannotRunError, OnnxInitError, some
 from onnxinit.graph import walks
 from onnxinit.options import CheckOptions, Options
-from onnxinit.pipeline.deliver import SKIPPED
 from onnxinit.pipeline.family import Member
 from onnxinit.pipeline.public import public
 from onnxinit.results.checks import Audit, Survivor, Timing, VerifyResult
+from onnxinit.results.runs import SKIPPED
 from onnxinit.runtime.devices import CPU, Device
 from onnxinit.runtime.inputs.maker import InputMaker
 from onnxinit.runtime.inputs.samples import Samples, SampleSet

@@ -45,3 +45,6 @@ class Verification(Brief):
     cpu_difference: float | None = None  # off the CPU: the largest relative distance from a CPU run
     zero_slope_change: float | None = None  # the largest relative distance from the source with slopes of 0
     device_nodes: int | None = None  # off the CPU: how many nodes ran on the device
+
+
+SKIPPED = Verification("skipped")

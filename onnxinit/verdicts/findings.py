@@ -76,6 +76,7 @@ class Analysis:
         self._layer_by_bias = self._find_biases() if biases_apart else {}
         self.uses = find_uses(self.graph, self.shapes, self.quantization)
         self._policy, self._statements = Policy(self.graph, self.shapes, self.quantization), statements
+        self.provenance = self._policy.provenance
         self._found: dict[Stored, list[Finding]] = {}
         self._uses = {holding.stored: self._uses_of(holding) for holding in self.graph.holdings}
         held = self._uses.items()

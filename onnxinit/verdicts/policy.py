@@ -71,7 +71,7 @@ class Policy:
     def __init__(self, graph: Graph, shapes: Shapes, quantization: Quantization) -> None:
         self.graph, self.shapes, self.quantization = graph, shapes, quantization
         self.constancy = Constancy(graph, quantization)
-        self._provenance = find_provenance(graph)
+        self.provenance = find_provenance(graph)
         self._is_selected_from = cache(lambda data: has_columns_selected(data, shapes))
         self._head = cache(lambda stored: stored.read(0, 2))  # A tensor may have thousands of readers.
 
@@ -124,7 +124,7 @@ class Policy:
 
     def _in_a_parameter_s_place(self, stored: Stored, use: Use, place: Place) -> Proof | None:
         """Parameters start as plain values too, so here the values and the exporter must agree."""
-        if self._provenance.get(stored) is not Provenance.CODE:
+        if self.provenance.get(stored) is not Provenance.CODE:
             return None
         if self.constancy.proof(stored):
             return Proof("exporter", "a formula, from the model's code")
@@ -134,7 +134,7 @@ class Policy:
 
     def _formula_on_a_word(self, stored: Stored) -> Proof | None:
         """If formulas explain all of a table but a few numbers, the exporter or the schema may vouch for those."""
-        provenance = self._provenance.get(stored)
+        provenance = self.provenance.get(stored)
         if provenance in _NO_GRADIENT:
             word = Proof("exporter", "a formula, and no parameter")
         elif provenance is not Provenance.PARAMETER and Role.FORMULA in self.constancy.roles(stored):
@@ -149,7 +149,7 @@ class Policy:
     def _numbers_from_code(self, stored: Stored, use: Use, place: Place) -> Proof | None:
         node = use.end.node
         is_scale = place.role is Role.STEP or (node and not node.facts.known)  # A quantizer writes its scales as code.
-        if self._provenance.get(stored) is not Provenance.CODE or is_scale:
+        if self.provenance.get(stored) is not Provenance.CODE or is_scale:
             return None
         return Proof("exporter", "written in the model's code", self.constancy.count_long_numbers(stored))
 
@@ -179,7 +179,7 @@ class Policy:
 
     def _may_be_fitted(self, stored: Stored) -> bool:
         """A model saves the indices that it has fitted, as a tree does. It also saves positions, in even steps."""
-        if not is_module_state(stored, self._provenance.get(stored)):
+        if not is_module_state(stored, self.provenance.get(stored)):
             return False
         values = stored.read().astype(np.int64)
         steps = np.diff(values)
@@ -188,7 +188,7 @@ class Policy:
         return bool(values[0] or (steps > 1).any())
 
     def _few_numbers(self, stored: Stored, use: Use, place: Place) -> Proof | None:
-        provenance = self._provenance.get(stored)
+        provenance = self.provenance.get(stored)
         if place.slot is Slot.SETTING and provenance is not Provenance.PARAMETER:
             return Proof("place", f"a setting: {use.where}")
         if stored.size == 1 and provenance is not Provenance.PARAMETER and self._is_epsilon(stored, use):
@@ -246,7 +246,7 @@ class Policy:
 
     def _against(self, stored: Stored, use: Use, place: Place) -> Evidence:
         """Return what speaks for replacing a value that nothing vouches for."""
-        provenance = self._provenance.get(stored)
+        provenance = self.provenance.get(stored)
         if place.role is Role.FEATURES and not stored.absent:  # A list of columns that someone typed looks the same.
             return "place" if np.array_equal(stored.read(), np.arange(stored.size)) else "assumed"
         if place.slot is Slot.NORM and self._shifts_a_formula(stored, use):

@@ -8,7 +8,7 @@ import onnx
 
 from onnxinit.compare.outputs import Comparer
 from onnxinit.errors import NAMES_SHOWN, CannotRunError, some
-from onnxinit.results.runs import Verification
+from onnxinit.results.runs import SKIPPED, Verification
 from onnxinit.runtime.child import CrashError, OutOfMemoryError, OutOfTimeError
 from onnxinit.runtime.inputs.maker import Arrays, Guess, InputMaker
 from onnxinit.runtime.inputs.user import UserInputs
@@ -31,7 +31,7 @@ class Run:
     subject: Runner  # the model that is verified
     source: Runner | None  # the one that it was made from
     maker: InputMaker
-    verification: Verification = field(default=Verification("skipped"))
+    verification: Verification = SKIPPED
     guess: Guess = field(default_factory=Guess)
     inputs: Arrays = field(default_factory=dict)
     outputs: Outputs = field(default_factory=dict)
