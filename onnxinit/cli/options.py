@@ -50,6 +50,19 @@ class Word(click.ParamType[str]):
             self.fail(str(error), param, ctx)
 
 
+class Share(click.ParamType[float]):
+    """A number such as 0.05, or a percentage such as 5%."""
+
+    name = "share"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        text = value.strip()
+        try:
+            return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        except ValueError:
+            self.fail(f"{value!r} is not a share. Pass one such as 0.05 or 5%.", param, ctx)
+
+
 def _device(ctx: click.Context, param: click.Parameter, text: str) -> str:
     try:
         parse_device(text)
@@ -130,6 +143,8 @@ _PARSING: dict[str, dict[str, Any]] = {
     "learned": {"multiple": True, "shell_complete": completion.names},
     "op_types": {"multiple": True, "callback": _none_if_absent, "shell_complete": completion.op_types},
     "device": {"default": "auto", "callback": _device, "shell_complete": completion.devices},
+    "tolerance": {"type": Share()},
+    "agreement": {"type": Share()},
     "input_shapes": {"multiple": True, "callback": _shapes, "shell_complete": completion.input_shapes},
     "inputs": {"multiple": True, "callback": _inputs, "type": click.Path(readable=False)},
 }

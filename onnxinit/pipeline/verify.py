@@ -18,7 +18,9 @@ from onnxinit.runtime.inputs.samples import Samples, SampleSet
 from onnxinit.runtime.inputs.user import InputShapes
 from onnxinit.runtime.runner import Runner, Sessions
 from onnxinit.runtime.session import choose_device
+from onnxinit.storage import ledger
 from onnxinit.storage.load import ModelLike, load
+from onnxinit.storage.model import Model
 from onnxinit.storage.write import Progress
 from onnxinit.structure.context import Context
 from onnxinit.verdicts.findings import Analysis
@@ -93,8 +95,9 @@ def verify_file(
         result = replace(result, verification=run.verification, audit=audit, samples=report)
 
         # Apply the gates.
-        if checks.require_fresh and audit:
+        if checks.require_fresh and audit and source:
             _require_freshness(audit)
+            _require_trained_source(context.model, source.model)
         if gate and report:
             gate.require(checks, report)
     except OnnxInitError as error:
@@ -180,6 +183,19 @@ def _require_freshness(audit: Audit) -> None:
         raise OnnxInitError("The source has no weights to look for. Pass the trained model to --against.")
     if audit.outputs_match:
         raise OnnxInitError("Not fresh: its outputs match the source's. Run `onnxinit reinit` on it.")
+
+
+def _require_trained_source(model: Model, source: Model) -> None:
+    """A trained model shares nothing with a random one, so it would pass if the two were swapped."""
+    if _is_all_random(source) and not _is_all_random(model):
+        raise OnnxInitError(
+            "The source has only random values, so there is nothing to look for. Are the two models swapped? "
+            "Pass the trained one to --against."
+        )
+
+
+def _is_all_random(model: Model) -> bool:
+    return ledger.lists_nothing_trained(model.proto) and bool(ledger.is_unchanged(model))
 
 
 def _survivors(audit: Audit) -> str:

@@ -42,7 +42,8 @@ def run_command(command: Command, timeout: float, folder: Path) -> Failure | Non
             process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
         except OSError as error:
             raise OnnxInitError(
-                f"Cannot run {words[0]!r}: {error.strerror}. Give the program and each argument as a word of its own."
+                f"Cannot run {words[0]!r}: {error.strerror}. Check that it is installed and on the PATH, and give "
+                "each argument as a word of its own."
             ) from error
         code = _wait(process, timeout)
         printed, errors = _tail(stdout), _tail(stderr)

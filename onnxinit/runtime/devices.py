@@ -73,6 +73,8 @@ def parse_device(text: str) -> Device:
     )
     if not match:
         raise OnnxInitError(f"{text!r} is no device. Pass auto, cpu, or a name such as cuda, cuda:1 or webgpu.")
+    if match[1] == "gpu":
+        raise OnnxInitError(f"{text!r} does not say which kind. Pass cuda for an NVIDIA card, or webgpu for any other.")
     if match[1] == "auto":
         return Device(PREFERRED, is_optional=True)
     name = next((name for name, provider in PROVIDERS.items() if provider.stem == match[1]), match[1])

@@ -35,8 +35,7 @@ class Earlier:
         """Whether it is provably as onnxinit wrote it, with nothing trained in it."""
         if not self.model or not self._is_unchanged:
             return False
-        listed = ledger.read(self.model.proto)
-        return listed is not None and not listed.trained and self.last_command != recipe.REFIT
+        return ledger.lists_nothing_trained(self.model.proto)
 
     def require_no_loss(self, command: str, is_named: bool) -> None:
         """Refuse to replace work that was done on an earlier output. `is_named` says that the user chose the place."""

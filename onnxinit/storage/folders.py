@@ -36,6 +36,10 @@ class Folder:
             models = [path for path in found if path.suffix.lower() == ".onnx" and _is_visible_file(path)]
         elif folders := [str(path) for path in listed if path.is_dir()]:
             raise OnnxInitError(f"{some(folders)} is a folder among other paths. Pass one folder, or only files.")
+        elif arrays := [str(path) for path in listed if path.suffix.lower() in (".npy", ".npz")]:
+            raise OnnxInitError(
+                f"{some(arrays)} holds arrays, not a model. For several samples, give --input their folder."
+            )
         else:
             models = sorted({Path(os.path.abspath(path)) for path in listed})  # noqa: PTH100 - links keep their names
             root = Path(os.path.commonpath([path.parent for path in models] or [Path()]))

@@ -52,6 +52,12 @@ def read(proto: ModelProto) -> Ledger | None:
     return None
 
 
+def lists_nothing_trained(proto: ModelProto) -> bool:
+    """That is still true only if the model `is_unchanged`."""
+    listed = read(proto)
+    return listed is not None and not listed.trained and recipe.entries(proto)[-1].key != recipe.REFIT
+
+
 def _parse(made: dict[str, Any], command: str) -> Ledger:
     digits = made.get("checksums", "").removeprefix(PREFIX)
     sums = (int(digits[at : at + DIGITS], 16) for at in range(0, len(digits), DIGITS) if UNSET not in digits)

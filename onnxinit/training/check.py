@@ -27,13 +27,20 @@ MAX_CHANGE = 0.01  # as between a device and the CPU. Rounding gives far less, a
 ON_CPU = Mode(torch.device("cpu"))
 
 
+class _NotTracedError(OnnxInitError):
+    """PyTorch fails on inputs that ONNX Runtime takes."""
+
+
 def check_against_runtime(
     converted: Converted, tensors: Sequence[Tensor], parameters: Mapping[Stored, Tensor], maker: InputMaker
 ) -> Observation:
     """Return ONNX Runtime's run."""
     context = converted.context
     with torch.enable_grad():
-        expected, trace = compare_with_runtime(converted, tensors, maker, maker.guesses(BATCH))
+        try:
+            expected, trace = compare_with_runtime(converted, tensors, maker, maker.guesses(BATCH))
+        except _NotTracedError:  # ONNX Runtime lets an image be smaller than its pooling, and PyTorch does not.
+            expected, trace = compare_with_runtime(converted, tensors, maker, maker.guesses(BATCH, large=True))
         gradients = trace.gradients(list(parameters.values()))
     cut_off = [stored for stored, gradient in zip(parameters, gradients, strict=True) if gradient is None]
     _require_no_cut(context, trace, cut_off)
@@ -58,8 +65,8 @@ def compare_with_runtime(
         raise OnnxInitError(f"Output {some(names)} is not finite, so it has no gradient. See `onnxinit signal`.")
     try:
         trace = converted.trace(expected.inputs, tensors, ON_CPU, _arrays(expected, taken))
-    except OnnxInitError as error:  # ONNX Runtime lets an image be smaller than its pooling, and PyTorch does not.
-        raise OnnxInitError(f"{error} {maker.advice()}, or export the model without it.") from error
+    except OnnxInitError as error:
+        raise _NotTracedError(f"{error} {maker.advice()}, or export the model without that node.") from error
     outputs = dict(zip(expected.outputs, map(_to_numpy, trace.outputs), strict=True))
     change = largest_change(outputs, expected.outputs, context.output_terms)
     if not change <= MAX_CHANGE:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxinit.compare.outputs import Comparer, largest_change
+from onnxinit.compare.outputs import Comparer
 from onnxinit.compare.terms import Difference, is_float
 from onnxinit.errors import CannotRunError, some
 from onnxinit.options import CheckOptions
@@ -57,6 +57,7 @@ class Gate:
         self._count = 0
         self._unchecked: dict[str, str] = {}  # why the reference has no answer, by the trial's name
         self._source_moves = math.inf  # between plain made-up inputs
+        self._source_has_one_answer = False  # to all of them
         self._has_values = False
 
     def run_all(self, trials: Iterable[Trial], progress: Progress | None, total: int) -> None:
@@ -102,7 +103,9 @@ class Gate:
             plain = [each.expected for each in self._waiting if each.trial.is_plain]
             self._comparer = Comparer(terms, plain)
             if self._ran and len(plain) > 1:
-                self._source_moves = max(largest_change(other, plain[0], terms) for other in plain[1:])
+                moves = [each for other in plain[1:] for each in Comparer(terms).compare(other, plain[0]).values()]
+                self._source_moves = max((each.change for each in moves), default=0)
+                self._source_has_one_answer = all(each.agreeing.ratio in (None, 1) for each in moves)
         for answers in self._waiting:
             self._add(answers, self._comparer.compare(answers.outputs, answers.expected))
         self._waiting.clear()
@@ -187,6 +190,10 @@ class Gate:
         if shares[name] < least:
             agreeing = f"{shares[name]:.4g} of its {self._totals[name].task}"
             raise failure(f"output {name!r} agrees with {self._other} on {agreeing}, under the agreement of {least:g}")
+        if self._source_has_one_answer and max(self._changes) > UNMOVED:  # A model that ignores its input agrees too.
+            self._run.doubt(
+                f"It agrees, but {self._other} gives the same answer to every made-up input. Pass real ones to --input"
+            )
 
     def _warn_of_little_shown(self, tolerance: float | None, report: SampleReport) -> None:
         if report.untried:

@@ -139,3 +139,11 @@ def test_a_small_matrix_is_found_transposed_and_rescaled():
 def test_an_output_that_repeats_the_input_is_no_match():
     source = build("(float[4,8] x) => (float[4,8] y) { n = IsNaN(x)  y = Where(n, t, x) }", t=(8,))
     assert not onnxinit.verify(onnxinit.reinit(source).model, source, require_fresh=True).audit.outputs_match
+
+
+def test_a_trained_model_does_not_pass_when_it_is_swapped_with_its_fresh_copy(tmp_path):
+    trained = save(conv_relu(), tmp_path / "trained.onnx")
+    shared = onnxinit.reinit(trained, anonymize=True).output
+    onnxinit.verify(shared, trained, require_fresh=True)
+    with pytest.raises(onnxinit.OnnxInitError, match="Are the two models swapped"):
+        onnxinit.verify(trained, shared, require_fresh=True)

@@ -251,3 +251,10 @@ def test_a_stripped_file_and_a_wrong_call_are_named():
         onnxinit.to_torch(normed(), only="absent")
     with pytest.raises(OnnxInitError, match="The model takes 'x'"):
         onnxinit.to_torch(normed())(image=torch.ones(1))
+
+
+def test_a_larger_image_is_tried_where_pytorch_cannot_pool_a_small_one():
+    text = """(float[N,3,H,W] x) => (float[N,4,h,w] y) {
+        a = Conv<strides=[32,32]>(x, w)  y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a) }"""
+    net = onnxinit.to_torch(build(text, w=(4, 3, 1, 1)))
+    assert net(torch.randn(1, 3, 64, 64)).shape == (1, 4, 1, 1)

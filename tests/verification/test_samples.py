@@ -170,3 +170,27 @@ def test_samples_are_freed_without_the_garbage_collector():
         assert sum(each() is not None for each in seen) < 20
     finally:
         gc.enable()
+
+
+def test_agreeing_with_a_source_that_has_one_answer_is_no_pass():
+    text = "(float[1,16] x) => (float[1,10] y) { a = Gemm(x, w, b)  y = Softmax(a) }"
+    first = np.eye(10, dtype=np.float32)[0]
+    source = build(text, w=0.1 * noise(16, 10), b=9 * first)
+    constant = build(text, w=np.zeros((16, 10), np.float32), b=0.01 * first)
+    found = onnxinit.verify(constant, source, agreement=0.99).verification
+    assert found.status == "unverified" and "the same answer to every made-up input" in found.reason
+    assert onnxinit.verify(source, source, agreement=0.99).verification.status == "verified"
+
+
+def test_limits_may_be_typed_as_percentages(tmp_path):
+    model = save(classifier(), tmp_path / "a.onnx")
+    done = cli("verify", model, "--against", model, "--tolerance", "5%", "--agreement", "99 %", "--json")
+    assert [json.loads(done.stdout)[name] for name in ("tolerance", "agreement")] == [0.05, 0.99]
+
+
+def test_samples_that_the_shell_has_listed_are_not_taken_for_models(tmp_path):
+    model = save(classifier(), tmp_path / "a.onnx")
+    for name in ("0.npy", "1.npy"):
+        np.save(tmp_path / name, SAMPLES[0])
+    done = cli("verify", model, "--input", tmp_path / "0.npy", tmp_path / "1.npy", status=1)
+    assert "give --input their folder" in done.stderr

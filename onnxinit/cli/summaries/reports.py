@@ -7,7 +7,7 @@ from onnxinit.cli.text import Line, counted
 from onnxinit.results.reports import Noise, ReduceResult
 
 _DISCLOSED: dict[Noise, str] = {
-    "plain": "noise that owes nothing to the real ones",
+    "plain": "noise that shows nothing of the real values",
     "sized": "noise that shows each tensor's size, to a power of two, and whether it has one sign",
     "like source": "noise that shows each channel's rough statistics, as --like-source does",
 }

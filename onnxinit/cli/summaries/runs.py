@@ -28,7 +28,7 @@ def verify(result: VerifyResult, verbose: bool) -> Blocks:
             few = "no formula gives them, and each tensor has only a few"
             yield Line("Also kept", f"{counted(audit.unexplained, 'number')} of the source's: {few}")
         if audit.disclosed:
-            yield Line("Disclosed", f"as a stand-in, it has the outline of {counted(len(audit.disclosed), 'vector')}")
+            yield Line("Disclosed", f"rough sizes of {counted(len(audit.disclosed), 'vector')}, as in any stand-in")
         if audit.outputs_match:
             yield Line("Warning", "The outputs match the source's, so it computes what the source does.")
         if audit.weightless:

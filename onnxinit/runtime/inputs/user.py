@@ -48,7 +48,8 @@ def find_input(graph: Graph, name: str) -> Value:
     found = [value for value in graph.inputs if name in (value.name, "")]
     if len(found) != 1:
         problem = f"The model has no input {name!r}" if name else "The input needs a name"
-        raise OnnxInitError(f"{problem}. Its inputs are {some(value.name for value in graph.inputs) or 'none'}.")
+        names = some(value.name for value in graph.inputs) or "none"
+        raise OnnxInitError(f"{problem}. Its inputs are {names}. Give only those, by name.")
     return found[0]
 
 
