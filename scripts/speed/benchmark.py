@@ -48,7 +48,7 @@ def model(folder, name):
     return path
 
 
-def measure(commands, scratch):
+def measure(commands, scratch, exit_code=0):
     """Return the seconds and the peak megabytes of commands run one after another, into an empty folder."""
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
@@ -56,7 +56,7 @@ def measure(commands, scratch):
     for command in commands:
         process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
-        if status:
+        if os.waitstatus_to_exitcode(status) != exit_code:
             print(f"Failed: {shlex.join(map(str, command))}", file=sys.stderr)
             return math.inf, 0
         peak = max(peak, usage.ru_maxrss * 1024 / 1e6)
@@ -136,6 +136,21 @@ def language_model(folder, runs):
     row("`reinit --no-verify`", spelled(*medians({"": [reinit(source, out, "--no-verify")]}, out.parent, 3)[""]))
     row("`reinit`", spelled(*measure([reinit(source, out)], out.parent)))
     row("ORT randomizer", spelled(*measure([randomizer(source, out)], out.parent)))
+
+
+def slow_cases(folder, runs):
+    out, kokoro, vit = folder / "out" / "model.onnx", model(folder, "Kokoro"), model(folder, "ViT")
+    plain = [BIN / "onnxinit", "reinit", "-o", out]
+    cases = {
+        "Kokoro: `verify` of the source": ([BIN / "onnxinit", "verify", kokoro], 0),
+        "Kokoro: `reinit`, until it reports NaN": ([*plain, kokoro], 1),
+        "Kokoro: `reinit --calibrate`": ([*plain, kokoro, "--calibrate"], 0),
+        "ViT: `reinit`": ([*plain, vit], 0),
+        "ViT: `reinit --scheme orthogonal`": ([*plain, vit, "--scheme", "orthogonal"], 0),
+    }
+    header("Command", "Seconds")
+    for label, (command, code) in cases.items():
+        row(label, f"{statistics.median(measure([command], out.parent, code)[0] for _ in range(runs)):.1f}")
 
 
 def formats(folder, runs):
@@ -220,7 +235,7 @@ def commands(folder, runs):
 
 def jobs(folder, runs):
     """Those that take more than one model's path."""
-    out, names = folder / "out" / "model.onnx", ("YOLOv8n", "Piper, high", "ViT")
+    out, names = folder / "out" / "model.onnx", ("PP-LCNet orientation", "PicoDet layout", "ViT")
     converter = [*map(str, PEERS), "lacks_softmax", "{model}"]
     rows = {"`to_torch`": [], "`reduce`": [], "`reinit`, a folder of two copies": [], "The gate, 20 samples": []}
     for name in names:
@@ -286,7 +301,8 @@ def in_process(part):
     return lambda folder, runs: subprocess.run([*PEERS, part, folder], check=True)
 
 
-PARTS = {part.__name__: part for part in (published, language_model, formats, peers, memory, commands, jobs, scaling)}
+TABLES = (published, slow_cases, language_model, formats, peers, memory, commands, jobs, scaling)
+PARTS = {part.__name__: part for part in TABLES}
 PARTS |= {name: in_process(name) for name in ("lsuv", "prelu")}
 
 if __name__ == "__main__":
