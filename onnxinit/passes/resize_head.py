@@ -48,7 +48,8 @@ def resize_head(job: Job) -> bool:
     # Inference stops at a node that joins the new outputs with something of the old size.
     broken = [node for node in inferable if node.output and shapes.inferred(node.output) is None]
     _require_free(head, [min(broken, key=lambda node: node.order).name] if broken else [])
-    _require_several_classes(head, shapes)
+    if count == 1:
+        _require_several_classes(head, shapes)
     _declare_shapes(shapes, _resized_values(job.analysis, head), head.size, count)
     job.add_new_tensors(stored.name for stored in head.axes)
     job.notes.append(f"{head.names} had {head.size} outputs, and now {count}.")
