@@ -49,7 +49,7 @@ class Constancy:
         self._graph, self._quantization = graph, quantization
         self._proofs: dict[object, str | None] = {}  # by content, since each layer may have a copy of one mask
         self.proof, self.is_doubtful = cache(self._proof), cache(self._is_doubtful)
-        self.leftover = cache(self._leftover)
+        self.leftover, self.roles = cache(self._leftover), cache(self._roles)
         self._is_noise_at_a_glance, self._is_noise_inside = cache(self._glance), cache(self._look_inside)
 
     @cached_property
@@ -117,7 +117,7 @@ class Constancy:
         """Whether blocks from all over it are zero, without reading the rest."""
         return self._is_readable(stored) and not any(block.any() for block in self._blocks(stored, MAX_BLOCKS))
 
-    def roles(self, stored: Stored) -> set[Role]:
+    def _roles(self, stored: Stored) -> set[Role]:
         """The roles in which nodes read it, directly or after rearranging it."""
 
         def rearranges(node: Node, slot: int) -> bool:

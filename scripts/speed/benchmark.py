@@ -192,8 +192,9 @@ def memory(folder, runs):
     weights.unlink(missing_ok=True)
     strip = [BIN / "onnxinit", "strip", source, "-o", bare, "--weights", weights, "--no-verify"]
     row("4 GB, `strip --weights`", spelled(*measure([strip], out.parent)))
+    partly = ["--partial"]  # The source's values are random, which `refit` refuses otherwise.
     tools = {
-        "4 GB, `refit`": [[BIN / "onnxinit", "refit", bare, "--from", weights, "-o", out, "--no-verify"]],
+        "4 GB, `refit`": [[BIN / "onnxinit", "refit", bare, "--from", weights, "-o", out, "--no-verify", *partly]],
         "4 GB, `cp`": [["cp", weights, out]],
     }
     for name, found in medians(tools, out.parent, runs, 2).items():
