@@ -59,7 +59,7 @@ def _read_one(given: Any, learned: Container[str], open_files: ExitStack) -> Che
     if isinstance(given, Module):
         return _of_module(given)
     if isinstance(given, Mapping):
-        return Checkpoint({name: _of_array(name, values) for name, values in given.items()}, [])
+        return Checkpoint(_of_arrays(given), [])
     if not is_model(given):
         raise wrong_type(
             "weights", given, "a path, a torch.nn.Module, a mapping of names to arrays or tensors, or a model"
@@ -80,7 +80,7 @@ def _read_one(given: Any, learned: Container[str], open_files: ExitStack) -> Che
 
 
 def _of_module(module: Module) -> Checkpoint:
-    weights = {name: _of_array(name, values) for name, values in module.state_dict().items()}
+    weights = _of_arrays(module.state_dict())
     layers = module.named_modules() if hasattr(module, "named_modules") else ()
     for path, layer in layers:
         name = f"{path}.weight".removeprefix(".")
@@ -96,6 +96,10 @@ def _of_shards(path: Path, learned: Container[str], open_files: ExitStack) -> Ch
     if missing:
         raise OnnxInitError(f"'{path}' lists {some(missing)}, which no shard holds. Download the shards again.")
     return Checkpoint(weights, [path, *files])
+
+
+def _of_arrays(arrays: Mapping[str, ArrayLike]) -> dict[str, Weight]:
+    return {name: _of_array(name, values) for name, values in arrays.items()}
 
 
 def _of_array(name: str, values: ArrayLike) -> Weight:

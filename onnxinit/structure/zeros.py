@@ -25,8 +25,7 @@ def find_sparsity(real: Unscaled) -> Sparse | None:
     strides = sorted({1, *(math.prod(shape[axis:]) for axis in range(1, len(shape)))})
     for group in GROUPS:
         for stride in (stride for stride in strides if real.size % (group * stride) == 0):
-            first_groups = head[: max(GLANCE_VALUES // (group * stride), 1) * group * stride]
-            if _has_a_dense_group(first_groups, group, stride):
+            if _starts_with_a_dense_group(head, group, stride):
                 continue
             span = min(max(TESTED_VALUES // (group * stride), 1) * group * stride, real.size)
             ends = np.concatenate([real.read(start, start + span) != 0 for start in {0, real.size - span}])
@@ -37,9 +36,11 @@ def find_sparsity(real: Unscaled) -> Sparse | None:
     return None
 
 
-def _has_a_dense_group(is_filled: Array, group: int, stride: int) -> bool:
-    """Whether one is over half full, which rules the pattern out before more is read."""
-    whole = is_filled[: len(is_filled) // (group * stride) * group * stride]
+def _starts_with_a_dense_group(is_filled: Array, group: int, stride: int) -> bool:
+    """Whether one of the first groups is over half full, which rules the pattern out before more is read."""
+    block = group * stride
+    count = min(max(GLANCE_VALUES // block, 1), len(is_filled) // block)
+    whole = is_filled[: count * block]
     return bool((whole.reshape(-1, group, stride).sum(axis=1) > group // 2).any())
 
 
